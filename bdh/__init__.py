@@ -1,0 +1,59 @@
+"""The Dragon Hatchling (BDH) architecture in JAX.
+
+The names in `__all__` are the public surface; every module path behind them is private. They load
+on first use, so `import bdh` is quick and starts no JAX backend.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bdh.api.configs import load_config
+    from bdh.api.runs import load, train
+    from bdh.core.layer import BDHLayer
+    from bdh.errors import Error
+    from bdh.language.model import BDH, BDHConfig
+    from bdh.language.official import from_official
+    from bdh.training.events import Sink
+    from bdh.training.optimizer import make_optimizer, make_schedule
+    from bdh.training.task import Context, Outputs, Task
+
+_HOMES = {
+    "api.configs": ["load_config"],
+    "api.runs": ["load", "train"],
+    "core.layer": ["BDHLayer"],
+    "errors": ["Error"],
+    "language.model": ["BDH", "BDHConfig"],
+    "language.official": ["from_official"],
+    "training.events": ["Sink"],
+    "training.optimizer": ["make_optimizer", "make_schedule"],
+    "training.task": ["Context", "Outputs", "Task"],
+}
+
+__all__ = [
+    "BDH",
+    "BDHConfig",
+    "BDHLayer",
+    "Context",
+    "Error",
+    "Outputs",
+    "Sink",
+    "Task",
+    "from_official",
+    "load",
+    "load_config",
+    "make_optimizer",
+    "make_schedule",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"bdh.{module}"), name)
+    raise AttributeError(f"module 'bdh' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,102 @@
+"""From files, presets, variables and dicts to one checked config."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bdh import runtime
+from bdh.api import burn_dragon
+from bdh.api.kinds import KINDS, Kind, kind_named
+from bdh.config import files, to_dict
+from bdh.config.layers import Layer, flatten, nest, resolve
+from bdh.config.options import as_mapping
+from bdh.errors import Error
+from bdh.training.config import RunConfig
+from bdh.training.run_folder import RunFolder
+
+Layers = list[tuple[str, Layer]]
+
+
+def load_config(*sources: Any) -> ConfigDict:
+    """Layers paths, preset names and dicts, in order, over the base config, and checks the result.
+
+    BDH_* variables rank above the last file, and below any dicts after it.
+
+    >>> config = load_config("shakespeare", {"training.max_iters": 200})
+    >>> config.dataset.type, config.training.max_iters
+    ('shakespeare', 200)
+    """
+    return as_config_dict(compose(sources))
+
+
+def as_config_dict(config: RunConfig) -> ConfigDict:
+    locked = ConfigDict(to_dict(config), type_safe=False).lock()  # types are checked again when it is used
+    locked.task.unlock()
+    return locked
+
+
+def compose(sources: Sequence[Any], kind_name: str | None = None) -> RunConfig:
+    """`kind_name` is the kind that a command is for; None leaves it to the sources."""
+    group = KINDS[kind_name].presets if kind_name else ""
+    layers = [_read(source, group) for source in sources]
+    stated = _stated_kind(layers)
+    if kind_name and stated and stated != kind_name:
+        raise Error(f"this is a {stated} config, but the command is for {kind_name}; use bdh train")
+    name = stated or kind_name or "language"
+    kind = kind_named(name)
+
+    base = _read(files.presets_folder() / kind.presets / "base.py", "")
+    if layers and layers[0][1] == base[1]:
+        del layers[0]
+    last_file = max((index + 1 for index, (origin, _) in enumerate(layers) if origin), default=0)
+    layers.insert(last_file, ("", runtime.environment_layer(os.environ)))
+    return _resolve(kind, [base, *_inherited(kind, layers), *layers, ("", {"kind": name})])
+
+
+def stored(folder: RunFolder, sources: Sequence[Any] = ()) -> RunConfig:
+    """A run's config, under the present machine's runtime and with any further layers."""
+    values = folder.stored_config()
+    kind = kind_named(values.get("kind"))
+    layers = [
+        (str(folder.path / "config.json"), {**values, "runtime": {}}),
+        ("", runtime.environment_layer(os.environ)),
+        *(_read(source, kind.presets) for source in sources),
+    ]
+    return _resolve(kind, layers)
+
+
+def _resolve(kind: Kind, layers: Layers) -> RunConfig:
+    return resolve(kind.schema, [(origin, burn_dragon.translate(layer, kind.model_table)) for origin, layer in layers])
+
+
+def _read(source: Any, group: str) -> tuple[str, Layer]:
+    if isinstance(source, str | os.PathLike):
+        path: Path = files.locate(source, group)
+        return str(path), files.read(path)
+    mapping = as_mapping(source)
+    if mapping is None:
+        raise Error(f"a config is a path, a preset name or a dict, not a {type(source).__name__}")
+    return "", nest(mapping)
+
+
+def _stated_kind(layers: Layers) -> str | None:
+    named = [layer["kind"] for _, layer in layers if layer.get("kind")]
+    if named:
+        return str(named[-1]).lower()
+    return "vision" if any("vision" in layer or "mode" in layer for _, layer in layers) else None
+
+
+def _inherited(kind: Kind, layers: Layers) -> Layers:
+    """The model and tokenizer of `training.init_from`, so that fine-tuning need not repeat them."""
+    values = {key: value for _, layer in layers for key, value in flatten(layer).items()}
+    source = values.get("training.init_from")
+    with contextlib.suppress(Error):  # a run that has checkpoints no longer needs its source; others say so later
+        if isinstance(source, str | os.PathLike):
+            old = flatten(RunFolder(source).stored_config())
+            taken = (f"{kind.model_table}.", "dataset.tokenizer.")
+            return [("", nest({key: value for key, value in old.items() if key.startswith(taken)}))]
+    return []

@@ -1,0 +1,42 @@
+"""The kinds of run, and what sets each apart."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from bdh.errors import Error
+from bdh.language.config import LanguageConfig
+from bdh.language.task import LanguageTask
+from bdh.language.text.corpus import prepare
+from bdh.language.tokenizers import read_tokenizer
+from bdh.language.trained import LanguageModel
+from bdh.training.config import RunConfig
+from bdh.training.run_folder import RunFolder
+from bdh.training.task import Task, Variables
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    schema: type[RunConfig]
+    presets: str  # the folder under configs/ that has its presets and its base.py
+    model_table: str
+    make_task: Callable[[Any, RunFolder | None], Task]  # given the run whose weights it will meet, if any
+    open: Callable[[Any, RunFolder, Variables, int], Any]
+
+
+def _language_task(config: LanguageConfig, origin: RunFolder | None) -> Task:
+    tokenizer = origin and read_tokenizer(origin.path / "vocab.json")
+    return LanguageTask(config, prepare(config.dataset, tokenizer))
+
+
+def _open_language(config: LanguageConfig, folder: RunFolder, variables: Variables, step: int) -> LanguageModel:
+    return LanguageModel(config, variables, read_tokenizer(folder.path / "vocab.json"), step)
+
+
+KINDS = {"language": Kind(LanguageConfig, "", "model", _language_task, _open_language)}
+
+
+def kind_named(name: Any) -> Kind:
+    if not isinstance(name, str) or name not in KINDS:
+        raise Error(f"kind must be one of {', '.join(KINDS)}, not {name!r}")
+    return KINDS[name]

@@ -1,0 +1,107 @@
+"""Training, opening and evaluating runs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from bdh import runtime
+from bdh.api import configs
+from bdh.api.kinds import kind_named
+from bdh.core.numerics import product_dtype
+from bdh.errors import Error
+from bdh.language.trained import LanguageModel
+from bdh.training import checkpoints, run
+from bdh.training.checkpoints import Which
+from bdh.training.config import RunConfig
+from bdh.training.events import Record, Sink
+from bdh.training.program import Program
+from bdh.training.run_folder import PathLike, RunFolder
+from bdh.training.task import Task, Variables
+
+_CUSTOM = "custom"
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """What `bdh.load` returns for a run of your own task."""
+
+    variables: Variables = dataclasses.field(repr=False)
+    step: int
+
+
+def train(
+    config: Any, workdir: PathLike | None = None, *, task: Task | None = None, sinks: Sequence[Sink] = ()
+) -> run.Run:
+    """Trains, or resumes the run in `workdir`. Without one, it makes a folder under runs/.
+
+    Args:
+        config: from `load_config`, or any one source that it takes.
+        task: your own, in place of the one that the config describes.
+        sinks: receivers of events, beside the standard ones.
+    """
+    options = config if isinstance(config, RunConfig) else configs.compose([config])
+    if task is not None and not isinstance(task, Task):
+        raise Error(f"task must be an instance of a bdh.Task subclass, not {task!r}")
+    if strangers := [sink for sink in sinks if not isinstance(sink, Sink)]:
+        raise Error(f"each of sinks must be an instance of a bdh.Sink subclass, not {strangers[0]!r}")
+    kind, folder = kind_named(options.kind), None if workdir is None else RunFolder(workdir)
+    if folder:
+        folder.check(options)
+    devices = runtime.start(options.runtime)
+    with runtime.placed(options.runtime, devices):
+        if task is not None:
+            return run.train(Program(task, options, devices), folder, _CUSTOM, "float32 weights", sinks)
+        program = Program(kind.make_task(options, _origin(options, folder)), options, devices)
+        dtype = product_dtype(getattr(options, kind.model_table).dtype)
+        return run.train(program, folder, options.kind, str(dtype), sinks)
+
+
+def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
+    """The run whose vocabulary a fine-tuning run must keep."""
+    if folder and folder.has_checkpoint():
+        return folder if folder.stored_config()["training"]["init_from"] or config.training.init_from else None
+    if config.training.init_from is None:
+        return None
+    source = RunFolder(config.training.init_from)
+    try:
+        task = source.identity().task
+    except Error as error:
+        raise Error(f"training.init_from: {error}") from error
+    if task != config.kind:
+        raise Error(f"training.init_from ({source.path}) is a {task} run, not a {config.kind} run")
+    return source
+
+
+def load(workdir: PathLike, step: Which = "latest") -> Any:
+    """Opens a run at its "latest" or "best" checkpoint, or at a step. It may still be training."""
+    return _open(RunFolder(workdir), step)
+
+
+def open_language_run(workdir: PathLike, which: Which, sources: Sequence[Any] = ()) -> LanguageModel:
+    folder = RunFolder(workdir)
+    if (task := folder.identity().task) != "language":
+        raise Error(f"{folder.path} is a {task} run, and this command needs a language run")
+    return _open(folder, which, sources)
+
+
+def _open(folder: RunFolder, which: Which, sources: Sequence[Any] = ()) -> Any:
+    config = configs.stored(folder, sources)
+    with runtime.placed(config.runtime, runtime.start(config.runtime)):
+        variables, step = checkpoints.load_variables(folder.checkpoints, which)
+        if folder.identity().task == _CUSTOM:
+            return Saved(variables, step)
+        return kind_named(config.kind).open(config, folder, variables, step)
+
+
+def evaluate(workdir: PathLike, which: Which, sources: Sequence[Any] = ()) -> Record:
+    """A run's metrics on its validation split, or on the data that `sources` name."""
+    folder = RunFolder(workdir)
+    if folder.identity().task == _CUSTOM:
+        raise Error(f"{folder.path} was trained with a task of your own, which only your code can evaluate")
+    config = configs.stored(folder, sources)
+    devices = runtime.start(config.runtime)
+    with runtime.placed(config.runtime, devices):
+        variables, step = checkpoints.load_variables(folder.checkpoints, which)
+        program = Program(kind_named(config.kind).make_task(config, folder), config, devices)
+        fitted = checkpoints.fit_variables(variables, program.abstract_state.variables, folder.path)
+        return run.evaluate(program, fitted, step)

@@ -1,0 +1,1 @@
+"""`bdh benchmark`: our paths beside baselines, each in a process of its own."""

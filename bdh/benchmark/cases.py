@@ -1,0 +1,52 @@
+"""What is measured: shapes, and the contenders on each."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+VOCABULARY = 256
+DROPOUT = 0.1
+
+
+class Shape(NamedTuple):
+    layers: int
+    width: int
+    neurons: int
+    rows: int
+    length: int
+    heads: int = 4
+
+    def model_options(self) -> dict[str, Any]:
+        return {
+            "vocab_size": VOCABULARY,
+            "n_layer": self.layers,
+            "n_embd": self.width,
+            "n_head": self.heads,
+            "mlp_internal_dim_multiplier": self.neurons // self.width,
+            "dropout": DROPOUT,
+            "rotary_embedding": "rope",
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`contenders` names functions in `workloads.py`. The first is ours, and is compared with the others."""
+
+    shape: Shape
+    contenders: tuple[str, ...]
+    unit: str = "tokens"
+    default: bool = True
+
+
+_TINY = Shape(4, 128, 512, 12, 64)
+_SMALL = Shape(4, 256, 1024, 8, 512)
+_OFFICIAL = Shape(6, 256, 32768, 1, 512)
+_TORCH = ("torch_eager", "torch_compiled")
+
+CASES = {
+    "tiny": Case(_TINY, ("tuned", "plain", *_TORCH)),
+    "small": Case(_SMALL, ("tuned", "plain", *_TORCH)),
+    "official": Case(_OFFICIAL, ("tuned", *_TORCH), default=False),
+    "long": Case(_SMALL._replace(rows=1, length=4096), ("tuned", *_TORCH), default=False),
+    "longer": Case(_SMALL._replace(rows=1, length=40960), ("tuned",), default=False),
+    "decode": Case(_SMALL._replace(rows=1), ("recurrent", "torch_decode")),
+}

@@ -1,0 +1,130 @@
+"""The contenders. Each sets itself up and returns a function that does some work and says how much.
+
+Imports are local, so that a PyTorch process carries no JAX and its memory is its own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bdh.benchmark.cases import DROPOUT, VOCABULARY, Shape
+
+Work = Callable[[], int]
+
+
+def _random_tokens(*size: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(VOCABULARY, size=size)
+
+
+def start_jax(backend: str) -> list[Any]:
+    import jax
+
+    from bdh import runtime
+
+    devices = runtime.start(runtime.RuntimeConfig(backend=backend))
+    jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold
+    jax.config.update("jax_default_device", devices[0])
+    return devices
+
+
+def _training(shape: Shape, backend: str, fused: bool) -> Work:
+    """The very step that `bdh train` runs, with dropout and AdamW."""
+    import jax
+
+    from bdh.config import build
+    from bdh.language.config import LanguageConfig
+    from bdh.language.task import LanguageTask
+    from bdh.language.text.corpus import Corpus
+    from bdh.language.tokenizers import ByteTokenizer
+    from bdh.training.program import Program
+
+    devices = start_jax(backend)
+    model = {**shape.model_options(), "fused_kernels": fused}
+    config = build(LanguageConfig, {"model": model, "training": {"batch_size": shape.rows, "block_size": shape.length}})
+    text = _random_tokens(shape.rows * shape.length + 1)
+    task = LanguageTask(config, Corpus(text, text, np.zeros(1, int), ByteTokenizer(), ""))
+    program, batch = Program(task, config, devices), task.train_data().batch(shape.rows)[0]
+    state = program.initial_state()
+
+    def step() -> int:
+        nonlocal state
+        state, metrics = jax.block_until_ready(program.train(state, batch))
+        return int(metrics["count"])
+
+    return step
+
+
+tuned = functools.partial(_training, fused=True)
+plain = functools.partial(_training, fused=False)
+
+
+def recurrent(shape: Shape, backend: str) -> Work:
+    """Sampling after a prompt of `length` tokens."""
+    import jax
+
+    from bdh.language.model import BDH, BDHConfig
+    from bdh.language.sampling import GenerationConfig, Sampler
+    from bdh.language.tokenizers import ByteTokenizer
+
+    start_jax(backend)
+    model, prompt = BDH(BDHConfig(**shape.model_options())), _random_tokens(1, shape.length)
+    variables = jax.jit(model.init)(jax.random.key(0), prompt[:, :1])
+    bursts = Sampler(model, ByteTokenizer()).tokens(
+        variables, prompt.tolist(), GenerationConfig(max_tokens=-1, top_k=3)
+    )
+    return lambda: next(bursts).size
+
+
+def _torch_setup(shape: Shape, backend: str) -> tuple[Any, Any, Callable[[], Any]]:
+    """Weights, tokens, and a context that multiplies in the dtype that ours would."""
+    import torch
+
+    from bdh.benchmark.torch_baseline import random_weights
+
+    device = "cpu" if backend == "cpu" else "cuda"
+    half = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    tokens = torch.tensor(_random_tokens(shape.rows, shape.length + 1), device=device)
+    return random_weights(shape, device), tokens, lambda: torch.autocast(device, torch.bfloat16, enabled=half)
+
+
+def _torch_training(shape: Shape, backend: str, compiled: bool) -> Work:
+    import torch
+
+    from bdh.benchmark.torch_baseline import loss
+
+    weights, tokens, precision = _torch_setup(shape, backend)
+    optimizer = torch.optim.AdamW(weights.values(), 1e-3, weight_decay=0.1)
+    forward = torch.compile(loss) if compiled else loss
+
+    def step() -> int:
+        with precision():
+            value = forward(weights, tokens[:, :-1], tokens[:, 1:], shape.layers, DROPOUT)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        value.item()  # waits for the device
+        return shape.rows * shape.length
+
+    return step
+
+
+torch_eager = functools.partial(_torch_training, compiled=False)
+torch_compiled = functools.partial(_torch_training, compiled=True)
+
+
+def torch_decode(shape: Shape, backend: str) -> Work:
+    import torch
+
+    from bdh.benchmark.torch_baseline import logits
+
+    weights, tokens, precision = _torch_setup(shape, backend)
+
+    def token() -> int:
+        with torch.no_grad(), precision():
+            best = logits(weights, tokens[:, :-1], shape.layers)[:, -1].topk(3)
+            best.indices.gather(1, best.values.float().softmax(-1).multinomial(1)).item()
+        return 1
+
+    return token

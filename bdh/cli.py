@@ -1,0 +1,174 @@
+"""The `bdh` command: flags in, one library call out."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from bdh.config.values import Text
+from bdh.errors import Error
+
+_CONFIG = ("config", "backend")
+_SAMPLING = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "seed")
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "config": {"action": "append", "metavar": "FILE", "help": "a .py, .toml or .json file, or a preset; repeatable"},
+    "workdir": {"metavar": "DIR", "help": "the run folder"},
+    "backend": {"help": "auto, cpu, cuda, rocm or tpu"},
+    "step": {"help": "latest (the default), best, or a number"},
+    **{name: {"help": f"sets generation.{name}"} for name in _SAMPLING},
+    "cases": {"help": "names, with commas between them; the quick ones by default"},
+    "repeats": {"type": int, "help": "timed rounds of each case"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Command:
+    run: Callable[[argparse.Namespace], None]
+    flags: tuple[str, ...]
+    required: tuple[str, ...] = ()
+    operands: tuple[str, ...] = ()
+
+
+def _train(flags: argparse.Namespace, kind: str | None = None) -> None:
+    """Train a model, or resume the run in --workdir."""
+    from bdh.api import configs, runs
+
+    runs.train(configs.compose(flags.sources, kind), flags.workdir)
+
+
+def _build_vocab(flags: argparse.Namespace) -> None:
+    """Tokenize the dataset, write its vocabulary, and exit."""
+    from bdh.api import configs
+    from bdh.language.text.corpus import build_vocabulary
+
+    config: Any = configs.compose(flags.sources, "language")
+    path, tokenizer = build_vocabulary(config.dataset)
+    print(f"{tokenizer.vocab_size} tokens: {path}")
+
+
+def _generate(flags: argparse.Namespace) -> None:
+    """Stream text from a language run."""
+    from bdh.api import runs
+
+    for piece in runs.open_language_run(flags.workdir, flags.step or "latest", flags.sources).stream():
+        print(piece, end="", flush=True)
+    print()
+
+
+def _evaluate(flags: argparse.Namespace) -> None:
+    """Print a run's metrics over its whole validation split, as JSON."""
+    from bdh.api import runs
+
+    print(json.dumps(runs.evaluate(flags.workdir, flags.step or "latest", flags.sources)))
+
+
+def _benchmark(flags: argparse.Namespace) -> None:
+    """Measure speed and memory on this machine."""
+    from bdh.benchmark import report
+
+    report.run(flags.cases and flags.cases.split(","), flags.repeats, flags.backend)
+
+
+_COMMANDS = {
+    "train": _Command(_train, (*_CONFIG, "workdir")),
+    "build-vocab": _Command(_build_vocab, (*_CONFIG, "workdir")),
+    "generate": _Command(_generate, (*_CONFIG, "workdir", "step", *_SAMPLING), ("workdir",)),
+    "evaluate": _Command(_evaluate, (*_CONFIG, "workdir", "step"), ("workdir",)),
+    "benchmark": _Command(_benchmark, ("backend", "cases", "repeats")),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see {self.prog} --help")
+
+
+def _parser(name: str | None) -> _Parser:
+    """The parser of one command, or one that knows every flag, to find the command among them."""
+    if name is None:
+        listing = "\n".join(f"  {name:<13}{command.run.__doc__}" for name, command in _COMMANDS.items())
+        usage, description = "bdh COMMAND [flags]", f"commands:\n{listing}\n\n`bdh COMMAND --help` lists its flags."
+    else:
+        command = _COMMANDS[name]
+        usage, description = " ".join(["bdh", name, *command.operands, "[flags]"]), command.run.__doc__ or ""
+        description += "\n\n--config.a.b=value sets any option." if "config" in command.flags else ""
+    parser = _Parser(
+        f"bdh {name or ''}".strip(),
+        usage,
+        description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-h", "--help", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    for flag in _COMMANDS[name].flags if name else _FLAGS:
+        spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('_', '-')}", *["-c"] * (flag == "config")])
+        parser.add_argument(*spellings, **{**_FLAGS[flag], **({} if name else {"help": argparse.SUPPRESS})})
+    return parser
+
+
+def _take_overrides(arguments: Sequence[str]) -> tuple[dict[str, Text], list[str]]:
+    """Separates `--config.a.b=value` and `--config.a.b value` from the other arguments."""
+    overrides, rest, queue = {}, [], list(arguments)
+    while queue:
+        argument = queue.pop(0)
+        if not argument.startswith("--config."):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals:
+            bare = not queue or queue[0].startswith("--") or queue[0] == "-c"
+            value = "true" if bare else queue.pop(0)
+        overrides[key] = Text(value)
+    return overrides, rest
+
+
+def _run(arguments: Sequence[str]) -> None:
+    overrides, rest = _take_overrides(arguments)
+    found, _ = _parser(None).parse_known_intermixed_args(rest)
+    name = found.words[0] if found.words else None
+    if name not in _COMMANDS:
+        if name is None and (found.help or not arguments):
+            return _parser(None).print_help()
+        raise Error(
+            f"{f'unknown command {name}' if name else 'no command given'}; choose one of {', '.join(_COMMANDS)}"
+        )
+    command, parser = _COMMANDS[name], _parser(name)
+    flags = parser.parse_intermixed_args(rest)
+    if flags.help:
+        return parser.print_help()
+    if len(flags.words) - 1 != len(command.operands):
+        parser.error(f"{name} takes {' '.join(command.operands) or 'only flags'}, but got {flags.words[1:]}")
+    if overrides and "config" not in command.flags:
+        parser.error(f"{name} takes no --config flags")
+    for flag in command.required:
+        if getattr(flags, flag) is None:
+            parser.error(f"{name} needs --{flag}")
+    for flag, key in {"backend": "runtime.backend", **{flag: f"generation.{flag}" for flag in _SAMPLING}}.items():
+        if getattr(flags, flag, None) is not None:
+            overrides[key] = Text(getattr(flags, flag))
+    flags.sources = [*(getattr(flags, "config", None) or []), overrides]
+    return command.run(flags)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code: 2 for a user's mistake."""
+    for stream in (sys.stdout, sys.stderr):  # generated text must not depend on the locale's repertoire
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `bdh generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

@@ -1,0 +1,119 @@
+"""The tuned path's operations, each with a hand-written gradient.
+
+Autodiff gives the same values, but keeps more arrays for the backward pass (masks, both sides of
+each product) and transposes large ones in memory, which costs as much as a product on a CPU.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bdh.core import dropout, numerics
+from bdh.core.types import Rotation
+
+_FORMULAS = {"ab": "...ik,...kj->...ij", "abT": "...ik,...jk->...ij", "aTb": "...ki,...kj->...ij"}
+
+
+def _multiply(form: str, a: Array, b: Array, dtype: jnp.dtype) -> Array:
+    return numerics.einsum(_FORMULAS[form], a, b, dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def product(a: Array, b: Array, dtype: jnp.dtype, form: str = "ab") -> Array:
+    """a·b, or aᵀ·b with the form "aTb", over equal leading axes."""
+    return _multiply(form, a, b, dtype)
+
+
+def _product_forward(a: Array, b: Array, dtype: jnp.dtype, form: str) -> tuple[Array, tuple[Array, Array]]:
+    a, b = a.astype(dtype), b.astype(dtype)
+    return _multiply(form, a, b, dtype), (a, b)
+
+
+def _product_backward(dtype: jnp.dtype, form: str, kept: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    a, b = kept
+    if form == "aTb":
+        return _multiply("abT", b, g, dtype), _multiply("ab", a, g, dtype)
+    return _multiply("abT", g, b, dtype), _multiply("aTb", a, g, dtype)
+
+
+product.defvjp(_product_forward, _product_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def gram(q: Array, dtype: jnp.dtype) -> Array:
+    """q·qᵀ. Queries are keys, so the gradient is the one product (g + gᵀ)·q."""
+    return _multiply("abT", q, q, dtype)
+
+
+gram.defvjp(
+    lambda q, dtype: (gram(q, dtype), q.astype(dtype)),
+    lambda dtype, q, g: (_multiply("ab", g + g.mT, q, dtype),),
+)
+
+
+@jax.custom_vjp
+def layer_norm(x: Array) -> Array:
+    return numerics.layer_norm(x)
+
+
+def _layer_norm_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
+    centred = x - x.mean(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.mean(centred * centred, -1, keepdims=True) + numerics.EPSILON)
+    y = centred * scale
+    return y, (y, scale)
+
+
+def _layer_norm_backward(kept: tuple[Array, Array], g: Array) -> tuple[Array]:
+    y, scale = kept
+    return (scale * (g - g.mean(-1, keepdims=True) - y * jnp.mean(g * y, -1, keepdims=True)),)
+
+
+layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
+
+
+@jax.custom_vjp
+def relu(x: Array) -> Array:
+    """Its output tells where the gradient passes, so nothing else is kept."""
+    return jnp.maximum(x, 0)
+
+
+relu.defvjp(lambda x: (y := relu(x), y), lambda y, g: (jnp.where(y > 0, g, 0),))
+
+
+@jax.custom_vjp
+def turn_pairs(x: Array, rotation: Rotation) -> Array:
+    """RoPE. Its gradient is the turn back."""
+    partner = x.reshape(*x.shape[:-1], -1, 2)[..., ::-1].reshape(x.shape)
+    sign = jnp.where(jnp.arange(x.shape[-1]) % 2 == 0, -1.0, 1.0)
+    return x * rotation.cos + partner * (sign * rotation.sin)
+
+
+turn_pairs.defvjp(
+    lambda x, rotation: (turn_pairs(x, rotation), rotation),
+    lambda rotation, g: (turn_pairs(g, Rotation(rotation.cos, -rotation.sin)), None),
+)
+
+Seeds = tuple[Array, Array] | None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def gate(drive: Array, x: Array, seeds: Seeds, rate: float) -> Array:
+    """dropout(relu(drive) ⊙ x), where no seeds mean no dropout."""
+    return _gate_forward(drive, x, seeds, rate)[0]
+
+
+def _gate_forward(drive: Array, x: Array, seeds: Seeds, rate: float) -> tuple[Array, tuple[Array, Array]]:
+    opening = jnp.maximum(drive, 0)
+    if seeds is not None:
+        opening *= dropout.keep_factor(*seeds, rate)
+    return opening * x, (opening, x)
+
+
+def _gate_backward(rate: float, kept: tuple[Array, Array], g: Array) -> tuple[Array, Array, None]:
+    opening, x = kept
+    return jnp.where(opening > 0, g * x * (1 / (1 - rate)), 0), g * opening, None
+
+
+gate.defvjp(_gate_forward, _gate_backward)

@@ -1,0 +1,136 @@
+"""The tuned path: the function of `plain.py`, in time and memory linear in the length.
+
+It works on one head at a time, with all tokens in one matrix, so that a CPU sees plain 2-D
+products and no transposes. On accelerators `vmap` joins the heads into batched products.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bdh.core import kernels, positions
+from bdh.core.kernels import gram, layer_norm, product
+from bdh.core.numerics import ROW_EPSILON
+from bdh.core.types import Settings, Surroundings, Timeline, Weights
+
+_UNROLLED_CHUNKS = 4  # more chunks than this go through a scan, which keeps compile time flat
+_ROW_BUDGET = 2 << 30  # bytes of activations that a row may keep for the backward pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How the work is cut. No field changes the result."""
+
+    chunk: int
+    batch_heads: bool
+    recompute: bool
+
+
+def activation_bytes(tokens: int, width: int, heads: int, neurons: int, layers: int) -> int:
+    """Roughly what the backward pass keeps: four N-wide and two d-wide arrays a head."""
+    return 4 * tokens * layers * heads * (4 * neurons + 2 * width)
+
+
+def make_plan(platform: str, chunk: int | None, tokens: int, width: int, row_bytes: int) -> Plan:
+    # Scores within a chunk cost chunk·(N + d) a token and the state costs 2·N·d, so chunks about
+    # as long as d balance the two while keeping the products large.
+    automatic = max(128, width) if platform == "cpu" else max(512, width)
+    return Plan(chunk or automatic, platform != "cpu" or tokens == 1, row_bytes > _ROW_BUDGET)
+
+
+def layer(
+    weights: Weights, v: Array, rho: Array | None, around: Surroundings, s: Settings, plan: Plan
+) -> tuple[Array, Array | None]:
+    """One layer: v (B, T, d) and ρ (B, H, K, d) to their next values."""
+    flat = v.reshape(-1, v.shape[-1])
+    noise = around.noise
+
+    def head(own: tuple[Weights, Array | None, Array | None, Array | None]) -> tuple[Array, Array | None]:
+        w, rho, slope, neuron_seeds = own
+        seeds = None if noise is None or neuron_seeds is None else (noise.tokens.reshape(-1, 1), neuron_seeds)
+        x = kernels.relu(product(flat, w.encoder, s.dtype) - s.threshold)
+        x_rows = x.reshape(*v.shape[:2], -1)
+        if s.attention == "causal":
+            a, rho = _causal_attention(x_rows, v, rho, around._replace(slopes=slope), s, plan.chunk)
+        else:
+            a = _bidirectional_attention(x_rows, v, s)
+        drive = product(layer_norm(a.reshape(flat.shape)), w.encoder_v, s.dtype) - s.threshold
+        return product(kernels.gate(drive, x, seeds, s.dropout), w.decoder, s.dtype), rho
+
+    run = jax.checkpoint(head) if plan.recompute else head
+    by_head = (weights, None if rho is None else rho.swapaxes(0, 1), around.slopes, noise and noise.neurons)
+    if plan.batch_heads:
+        stacked, rho = jax.vmap(run, out_axes=(0, 1))(by_head)
+        update = stacked.sum(0)
+    else:
+        heads = [run(_take(by_head, h)) for h in range(len(weights.encoder))]
+        update = functools.reduce(jnp.add, (update for update, _ in heads))
+        rho = jax.tree.map(lambda *each: jnp.stack(each, 1), *(rho for _, rho in heads))
+    return layer_norm(flat + layer_norm(s.sum_over_shards(update))).reshape(v.shape), rho
+
+
+def _take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _causal_attention(
+    x: Array, v: Array, rho: Array | None, around: Surroundings, s: Settings, chunk: int
+) -> tuple[Array, Array]:
+    """One head: x (B, T, N), v (B, T, d), ρ (B, K, d). Scores within a chunk, ρ between chunks."""
+    rows, timeline, rotation = len(x), around.timeline, around.rotation
+    if rows == 1:  # a batch axis of one makes XLA copy operands into other layouts
+        x, v, rho, timeline, rotation = _take((x, v, rho, timeline, rotation), 0)
+    if rotation is not None and s.scheme != "pope":
+        q = kernels.turn_pairs(x, rotation)
+    else:
+        q = positions.rotate(x, rotation, s.scheme)
+
+    def step(rho: Array | None, piece: tuple[Array, Array, Timeline]) -> tuple[Array, Array]:
+        q, v, timeline = piece
+        gamma = positions.decay(timeline, around.slopes)
+        a = product(gamma.pairs * gram(q, s.dtype), v, s.dtype)
+        written = product(q, gamma.write * v, s.dtype, "aTb")  # pruned after the last chunk, if unused
+        if rho is None:
+            return written, a
+        return gamma.keep * rho + written, a + gamma.read * product(q, rho, s.dtype)
+
+    time, length = q.ndim - 2, q.shape[-2]
+    whole = (q, v, timeline)
+
+    def cut(start: int, stop: int) -> Any:
+        return jax.tree.map(lambda leaf: jax.lax.slice_in_dim(leaf, start, stop, axis=time), whole)
+
+    def chunks_first(leaf: Array) -> Array:
+        return jnp.moveaxis(leaf.reshape(*leaf.shape[:time], -1, chunk, *leaf.shape[time + 1 :]), time, 0)
+
+    pieces, done = [], 0
+    if length // chunk > _UNROLLED_CHUNKS:
+        done = length // chunk * chunk
+        start = jnp.zeros((*q.shape[:time], q.shape[-1], v.shape[-1])) if rho is None else rho
+        rho, scanned = jax.lax.scan(step, start, jax.tree.map(chunks_first, cut(0, done)))
+        pieces.append(jnp.moveaxis(scanned, 0, time).reshape(*v.shape[:time], done, -1))
+    for first in range(done, length, chunk):
+        rho, piece = step(rho, cut(first, min(first + chunk, length)))
+        pieces.append(piece)
+    assert rho is not None
+    return s.sum_over_shards(jnp.concatenate(pieces, time)), rho.reshape(rows, *rho.shape[-2:])
+
+
+def _bidirectional_attention(x: Array, v: Array, s: Settings) -> Array:
+    """One head: x (B, T, N), v (B, T, d)."""
+    tokens, width = v.shape[1:]
+    if s.attention == "softmax":
+        scores = s.sum_over_shards(gram(x, s.dtype)) / s.neurons**0.5
+        return product(jax.nn.softmax(scores), v, s.dtype)
+    # With x ≥ 0 the scores are their own absolute values, so both sums are linear and may be reordered.
+    if tokens * (s.neurons + width) > 2 * s.neurons * width:
+        heard = product(x, product(x, v, s.dtype, "aTb"), s.dtype)
+        total = jnp.sum(x * x.sum(1, keepdims=True), -1, keepdims=True)
+    else:
+        scores = gram(x, s.dtype)
+        heard, total = product(scores, v, s.dtype), scores.sum(-1, keepdims=True)
+    return s.sum_over_shards(heard) / (s.sum_over_shards(total) + ROW_EPSILON * s.neurons**0.5)

@@ -1,0 +1,1 @@
+"""Language models: the model, text, training, sampling and weight exchange."""

@@ -1,0 +1,23 @@
+"""The whole config of a language run."""
+
+import dataclasses
+
+from bdh.config import POSITIVE, option, table
+from bdh.language.model import BDHConfig
+from bdh.language.sampling import GenerationConfig
+from bdh.language.text.config import DatasetConfig
+from bdh.training.config import RunConfig, TrainingConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageTrainingConfig(TrainingConfig):
+    block_size: int = option(512, "Tokens a row.", POSITIVE)
+    carry_state: bool = option(False, "Each row continues the text and the state of the step before, without gradient.")
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageConfig(RunConfig):
+    training: LanguageTrainingConfig = table(LanguageTrainingConfig)
+    dataset: DatasetConfig = table(DatasetConfig, free=True)  # a run knows its data by content
+    model: BDHConfig = table(BDHConfig)
+    generation: GenerationConfig = table(GenerationConfig, free=True)

@@ -1,0 +1,173 @@
+"""Generating text from the recurrent state, in constant time and memory per token."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
+from bdh.core.types import State
+from bdh.errors import Error
+from bdh.language.model import BDH
+from bdh.language.tokenizers import Tokenizer
+from bdh.training.task import Variables
+
+_READ = 64  # prompt tokens a call; every prompt is cut and padded to this, so one program reads all
+_BURST = 16  # tokens sampled between trips to the host
+
+
+@dataclasses.dataclass(frozen=True)
+class ContextStrategy(Options):
+    prefix = "generation.context_strategy."
+
+    type: Literal["infinite", "sliding"] = option("infinite", "Carry the state, or rebuild it from the latest text.")
+    window: int | None = option(None, "The most tokens that the state may hold.", POSITIVE, only=("sliding",))
+
+    def validate(self) -> None:
+        if self.type == "sliding" and self.window is None:
+            raise Error(f"{self.prefix}window is required when {self.prefix}type is sliding")
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationConfig(Options):
+    prefix = "generation."
+
+    prompt: str = option("", "The text to continue. An empty one starts after a line break.")
+    max_tokens: int = option(256, "Tokens to generate; a negative number streams without end.")
+    temperature: float = option(1.0, "Divides the logits; 0 is greedy.", NON_NEGATIVE)
+    top_k: int | None = option(None, "Sample among this many likeliest tokens.", POSITIVE)
+    top_p: float | None = option(
+        None, "Sample among the fewest tokens that hold this probability.", Check(lambda x: 0 < x <= 1, "in (0, 1]")
+    )
+    seed: int = option(0, "The same seed gives the same text.", Check(lambda x: 0 <= x < 2**31, "in [0, 2^31)"))
+    context_strategy: ContextStrategy = table(ContextStrategy)
+
+
+class Choice(NamedTuple):
+    """How to pick a token. These are arrays, so changing them compiles nothing."""
+
+    temperature: Array
+    top_k: Array | None
+    top_p: Array | None
+
+
+def choose(key: Array, logits: Array, choice: Choice) -> Array:
+    """One token from logits (V,): temperature, then top-k, then top-p."""
+    scaled = (logits - logits.max()) / jnp.maximum(choice.temperature, 1e-30)
+    if choice.top_k is not None or choice.top_p is not None:
+        order = jnp.argsort(-scaled)
+        ranked = scaled[order]
+        if choice.top_k is not None:
+            ranked = jnp.where(jnp.arange(len(ranked)) < choice.top_k, ranked, -jnp.inf)
+        if choice.top_p is not None:
+            shares = jax.nn.softmax(ranked)
+            ranked = jnp.where(jnp.cumsum(shares) - shares < choice.top_p, ranked, -jnp.inf)
+        scaled = scaled.at[order].set(ranked)
+    return jnp.where(choice.temperature > 0, jax.random.categorical(key, scaled), logits.argmax())
+
+
+class Cursor(NamedTuple):
+    """Where each row stands: all but its newest token are in the state."""
+
+    state: State
+    newest: Array  # (B,)
+
+
+class Sampler:
+    """Holds the compiled programs for one model."""
+
+    def __init__(self, model: BDH, tokenizer: Tokenizer) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        ids = np.arange(model.config.vocab_size or 256)
+        self._allowed = (ids < tokenizer.vocab_size) & ~np.isin(ids, tokenizer.unused)
+        self._read = jax.jit(self._read_tokens, donate_argnums=1)
+        self._burst = jax.jit(self._sample_tokens, donate_argnums=1)
+
+    def _read_tokens(self, variables: Variables, state: State, tokens: Array, mask: Array, fresh: Array) -> State:
+        state = jax.tree.map(lambda leaf: jnp.where(fresh.reshape(-1, *[1] * (leaf.ndim - 1)), 0, leaf), state)
+        return self._model.bind(variables).features(tokens, state, mask=mask)[1]
+
+    def _sample_tokens(
+        self, variables: Variables, cursor: Cursor, seed: Array, done: Array, count: Array, choice: Choice
+    ) -> tuple[Cursor, Array]:
+        """`count` more tokens (B, _BURST). A token's key depends on the seed, its row and its number alone."""
+        rows = jnp.arange(len(cursor.newest))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows)
+
+        def one(index: Array, running: tuple[Cursor, Array]) -> tuple[Cursor, Array]:
+            cursor, tokens = running
+            logits, state = self._model.bind(variables)(cursor.newest[:, None], cursor.state)
+            now = jax.vmap(jax.random.fold_in, (0, None))(keys, done + index)
+            token = jax.vmap(choose, (0, 0, None))(now, jnp.where(self._allowed, logits[:, 0], -jnp.inf), choice)
+            return Cursor(state, token), tokens.at[:, index].set(token)
+
+        return jax.lax.fori_loop(0, count, one, (cursor, jnp.zeros((len(rows), _BURST), jnp.int32)))
+
+    def _restart(self, variables: Variables, state: State, texts: Sequence[Sequence[int] | None]) -> State:
+        """Rebuilds the state of each row that has a text, from all of it but the last token."""
+        fresh = np.array([text is not None for text in texts])
+        heads = [list(text or [0])[:-1] for text in texts]
+        lengths = np.array([len(head) for head in heads])
+        for start in range(0, max(lengths.max(), 1), _READ):
+            tokens = np.zeros((len(heads), _READ), np.int32)
+            for row, head in enumerate(heads):
+                span = head[start : start + _READ]
+                tokens[row, : len(span)] = span
+            state = self._read(
+                variables, state, tokens, start + np.arange(_READ) < lengths[:, None], fresh & (start == 0)
+            )
+        return state
+
+    def tokens(
+        self, variables: Variables, prompts: Sequence[Sequence[int]], config: GenerationConfig
+    ) -> Iterator[np.ndarray]:
+        """Continues non-empty prompts, yielding a few ids (B, count) at a time."""
+        variables, window = jax.device_put(variables), config.context_strategy.window
+        padded = [*prompts, *[[0]] * (2 ** (len(prompts) - 1).bit_length() - len(prompts))]  # few batch sizes
+        held = [list(prompt)[-window:] if window else list(prompt) for prompt in padded]
+        state = self._restart(variables, self._model.initial_state(len(held)), held)
+        cursor = Cursor(state, jnp.array([text[-1] for text in held], jnp.int32))
+        choice = Choice(*jax.tree.map(np.float32, (config.temperature, config.top_k, config.top_p)))
+        done = 0
+        while done != config.max_tokens:
+            count = _BURST if config.max_tokens < 0 else min(_BURST, config.max_tokens - done)
+            if window:
+                kept = [text[-((window + 1) // 2) :] if len(text) > window else None for text in held]
+                if any(kept):
+                    cursor = cursor._replace(state=self._restart(variables, cursor.state, kept))
+                    held = [new or old for new, old in zip(kept, held, strict=True)]
+                count = min(count, window + 1 - max(map(len, held)))
+            cursor, burst = self._burst(variables, cursor, config.seed, np.uint32(done), count, choice)
+            ids = np.asarray(burst)[:, :count]
+            if window:
+                held = [text + new for text, new in zip(held, ids.tolist(), strict=True)]
+            done += count
+            yield ids[: len(prompts)]
+
+    def stream(self, variables: Variables, prompts: Sequence[str], config: GenerationConfig) -> Iterator[list[str]]:
+        """Yields each prompt's next stretch of text, in whole characters."""
+        encoded = [self._tokenizer.encode(prompt).tolist() for prompt in prompts]
+        decoders = [self._tokenizer.decoder() for _ in prompts]
+        for decoder, ids in zip(decoders, encoded, strict=True):
+            collections.deque(map(decoder, ids), maxlen=0)  # a subword's spacing depends on what came before
+        for burst in self.tokens(variables, [ids or self._opening for ids in encoded], config):
+            yield ["".join(map(decoder, ids)) for decoder, ids in zip(decoders, burst.tolist(), strict=True)]
+
+    def generate(self, variables: Variables, prompts: Sequence[str], config: GenerationConfig) -> list[str]:
+        """Whole continuations. A request without end gets the default length."""
+        if config.max_tokens < 0:
+            config = dataclasses.replace(config, max_tokens=GenerationConfig.max_tokens)
+        bursts = list(self.stream(variables, prompts, config)) if prompts else []
+        return ["".join(burst[row] for burst in bursts) for row in range(len(prompts))]
+
+    @functools.cached_property
+    def _opening(self) -> list[Any]:
+        """Stands in for an empty prompt: a line break, since training never shows a bos token."""
+        knows_break = "\n" in getattr(self._tokenizer, "chars", "\n")
+        return (self._tokenizer.encode("\n").tolist() if knows_break else []) or [int(self._allowed.argmax())]

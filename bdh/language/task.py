@@ -1,0 +1,124 @@
+"""Next-token prediction as a task on the loop."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import grain
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from bdh.core import sharding, tuned
+from bdh.core.types import DATA_AXIS, NEURON_AXIS
+from bdh.errors import Error
+from bdh.language.config import LanguageConfig
+from bdh.language.loss import token_losses
+from bdh.language.model import BDH
+from bdh.language.sampling import Sampler
+from bdh.language.text import windows
+from bdh.language.text.corpus import Corpus
+from bdh.training.task import Artifact, Context, Outputs, Task, Variables
+
+_CPU_TOKENS = 512  # a core's share at once: enough for large products, few enough to stay near the cache
+
+
+class LanguageTask(Task):
+    unit = "tokens"
+
+    def __init__(self, config: LanguageConfig, corpus: Corpus) -> None:
+        length, needed = config.training.block_size, corpus.tokenizer.vocab_size
+        if len(corpus.train) <= length:
+            raise Error(
+                f"the corpus is shorter than a block: {len(corpus.train)} training tokens, and training.block_size "
+                f"({length}) needs {length + 1}; give more text or lower training.block_size"
+            )
+        if len(corpus.valid) < 2:
+            raise Error("the corpus is too short to validate on; give more text or lower dataset.train_split_ratio")
+        if (config.model.vocab_size or needed) < needed:
+            raise Error(f"model.vocab_size ({config.model.vocab_size}) is below the tokenizer's {needed}; unset it")
+        self.config, self.corpus = config, corpus
+        self._vocab_size = config.model.vocab_size or needed
+        self.model = BDH(dataclasses.replace(config.model, vocab_size=self._vocab_size))
+        self.width = config.model.n_embd
+        self._neurons = config.model.mlp_internal_dim_multiplier * self.width // config.model.n_head
+        self.neuron_groups = sharding.neuron_groups(self._neurons)
+
+    def init(self, key: Array) -> Variables:
+        return self.model.init(key, jnp.zeros((1, 1), jnp.int32))
+
+    def loss(self, variables: Variables, batch: Mapping[str, Array], context: Context) -> Outputs:
+        tokens, targets = batch["tokens"], batch["targets"]
+        model = self.model.bind(variables, rngs={"dropout": context.key})
+        v, state = model.features(
+            tokens, context.carry, reset=batch.get("reset"), train=context.train, rows=context.rows
+        )
+        losses = token_losses(model.readout, v, targets, self._vocab_size)
+        if context.train:
+            return Outputs(losses.mean(), count=losses.size, carry=None if context.carry is None else state)
+
+        mask = batch["mask"]  # padding comes last in a window, so the model need not know of it
+        late = mask & (jnp.arange(mask.shape[1]) >= mask.shape[1] // 2)
+        lengths = jnp.asarray(self.corpus.tokenizer.byte_lengths())[targets]
+        sums = {"bytes": (lengths * mask).sum(), "late_nats": (losses * late).sum(), "late_share": late.sum()}
+        count = jnp.maximum(mask.sum(), 1)
+        return Outputs((losses * mask).sum() / count, {name: total / count for name, total in sums.items()}, mask.sum())
+
+    def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        if "bytes" not in means:
+            return means
+        loss = means["loss"]
+        return {
+            "bits_per_byte": loss / math.log(2) / (means["bytes"] or math.nan),
+            "perplexity": math.exp(loss) if loss < 700 else math.inf,
+            "second_half_loss": means["late_nats"] / (means["late_share"] or math.nan),
+        }
+
+    def train_data(self) -> grain.MapDataset:
+        return windows.epoch(self.corpus.train, self.config.training.block_size)
+
+    def train_stream(self, seed: int, batch_size: int) -> grain.MapDataset:
+        if self.config.training.carry_state:
+            return windows.continuing(self.corpus, self.config.training.block_size, batch_size)
+        return windows.shuffled(self.corpus.train, self.config.training.block_size, seed)
+
+    def valid_data(self) -> grain.MapDataset:
+        return windows.covering(self.corpus.valid, self.config.training.block_size, self.config.training.batch_size)
+
+    def initial_carry(self, rows: int) -> Any:
+        return self.model.initial_state(rows) if self.config.training.carry_state else None
+
+    def partition(self, path: tuple[str, ...], shape: tuple[int, ...]) -> PartitionSpec:
+        if path == ("carry", "rho"):
+            return sharding.Axes(DATA_AXIS, NEURON_AXIS).rho()
+        return super().partition(path, shape)
+
+    def micro_batch_rows(self, device: jax.Device) -> int | None:
+        model, length = self.config.model, self.config.training.block_size
+        if not model.fused_kernels:
+            return None
+        if device.platform == "cpu":
+            return max(1, _CPU_TOKENS // length)
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+        row = tuned.activation_bytes(length, model.n_embd, model.n_head, self._neurons, model.n_layer)
+        return memory and max(1, memory // 2 // row)
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.model, self.corpus.tokenizer)
+
+    def artifacts(self, variables: Variables, final: bool) -> Mapping[str, Artifact]:
+        generation = self.config.generation
+        if not final or generation.max_tokens == 0:
+            return {}
+        [continuation] = self._sampler.generate(variables, [generation.prompt], generation)
+        return {"sample": generation.prompt + continuation}
+
+    def files(self) -> Mapping[str, str]:
+        return {"vocab.json": self.corpus.tokenizer.to_json()}
+
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint

@@ -1,0 +1,1 @@
+"""From a `dataset` table to batches: sources, decoding, records, tokens, windows."""

@@ -1,0 +1,135 @@
+"""Tokenizing a source once, streaming, into memory-mapped files."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bdh.config import to_dict
+from bdh.errors import Error
+from bdh.language.text import documents, sources
+from bdh.language.text.config import DatasetConfig
+from bdh.language.text.documents import Piece
+from bdh.language.tokenizers import CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
+from bdh.storage.files import cache_entry, cache_folder, digest, stamp, write_atomically
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1  # of the cache; raise it when the same source would give other files
+_CONTENTS = ("tokens.bin", "starts.bin", "vocab.json", "corpus.json")
+_BATCH = 1 << 20  # characters tokenized at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    train: np.ndarray  # token ids
+    valid: np.ndarray
+    starts: np.ndarray  # sorted offsets of the documents, counted from the start of `train`
+    tokenizer: Tokenizer
+    fingerprint: str  # of the tokens, the split and the vocabulary
+
+
+class _TooNarrow(Exception):
+    """A growing vocabulary has outgrown 16 bits."""
+
+
+def vocabulary_path(config: DatasetConfig) -> Path | None:
+    name = config.tokenizer.vocab_path
+    return cache_folder(config.cache_dir) / Path(name).expanduser() if name else None
+
+
+def prepare(config: DatasetConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+    """The corpus, from the cache if its source is unchanged. `tokenizer` overrides the configured one."""
+    source, pinned = sources.locate(config), vocabulary_path(config)
+    tokenizer = tokenizer or make_tokenizer(config.tokenizer, pinned)
+    growing = isinstance(tokenizer, CharTokenizer) and tokenizer.growing
+    reading = {**to_dict(source.config), "tokenizer": None, "cache_dir": None, "train_split_ratio": None}
+    family = (
+        cache_folder(config.cache_dir)
+        / "tokens"
+        / digest([_VERSION, reading, source.train[:1], tokenizer.to_json(), growing])
+    )
+    try:
+        version = stamp(source.train + source.validation)
+    except OSError as error:
+        raise Error(f"{error.filename} cannot be read: {error.strerror}") from error
+    with cache_entry(family, version, _CONTENTS) as draft:
+        if draft is not None:
+            logger.info(
+                "Tokenizing %s", f"{len(source.train + source.validation)} file(s)" if source.train else "the text"
+            )
+            size = 1 << 16 if growing else tokenizer.vocab_size
+            try:
+                _write(draft, source, tokenizer, np.min_scalar_type(size - 1))
+            except _TooNarrow:
+                _write(draft, source, tokenizer, np.dtype(np.uint32))
+    folder = family / version
+    if growing:
+        tokenizer = read_tokenizer(folder / "vocab.json")
+        if pinned:
+            write_atomically(pinned, tokenizer.to_json())
+    return _open(folder, tokenizer, config.train_split_ratio)
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[0])
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _write(folder: Path, source: sources.Source, tokenizer: Tokenizer, dtype: np.dtype) -> None:
+    config = source.config
+    train = documents.text_pieces(config.text) if config.text else documents.file_pieces(source.train, config)
+    splits = [train, documents.file_pieces(source.validation, config)] if source.validation else [train]
+    content, ends, total = hashlib.blake2b(digest_size=16), [], 0
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "starts.bin").open("wb") as starts:
+        for pieces in splits:
+            for batch in _batches(pieces):
+                texts, firsts = zip(*batch, strict=True)
+                try:
+                    ids, lengths = tokenizer.encode_pieces(texts)
+                except UnicodeError as error:
+                    raise Error(f"dataset.text is not valid Unicode: {error}") from error
+                if tokenizer.vocab_size - 1 > np.iinfo(dtype).max:
+                    raise _TooNarrow
+                data = ids.astype(dtype, copy=False).data
+                tokens.write(data)
+                content.update(data)
+                starts.write((total + np.cumsum(lengths, dtype=np.int64) - lengths)[list(firsts)].data)
+                total += len(ids)
+            ends.append(total)
+    if not ends[0]:
+        raise Error(f"the dataset holds no text ({', '.join(map(str, source.train[:3]))})")
+    (folder / "vocab.json").write_bytes(tokenizer.to_json().encode())
+    (folder / "corpus.json").write_text(json.dumps({"dtype": dtype.str, "ends": ends, "content": content.hexdigest()}))
+
+
+def _open(folder: Path, tokenizer: Tokenizer, train_split_ratio: float) -> Corpus:
+    notes: dict[str, Any] = json.loads((folder / "corpus.json").read_bytes())
+    tokens = np.asarray(np.memmap(folder / "tokens.bin", notes["dtype"], "r"))
+    cut = notes["ends"][0] if len(notes["ends"]) > 1 else int(len(tokens) * train_split_ratio)
+    starts = np.asarray(np.memmap(folder / "starts.bin", np.int64, "r"))
+    return Corpus(tokens[:cut], tokens[cut:], starts, tokenizer, digest([notes["content"], cut, tokenizer.to_json()]))
+
+
+def build_vocabulary(config: DatasetConfig) -> tuple[Path, Tokenizer]:
+    """Writes the vocabulary to `vocab_path`, or else under `cache_dir`, and never over another one."""
+    tokenizer = prepare(config).tokenizer
+    text = tokenizer.to_json()
+    path = vocabulary_path(config) or cache_folder(config.cache_dir) / "vocab.json"
+    if path.exists() and read_tokenizer(path).to_json() != text:
+        path = path.with_stem(f"{path.stem}-{digest(text)[:8]}")
+    if not path.exists():
+        write_atomically(path, text)
+    return path, tokenizer

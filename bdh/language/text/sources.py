@@ -1,0 +1,136 @@
+"""Finding, and if need be fetching, the files behind each `dataset.type`."""
+
+import dataclasses
+import fnmatch
+import glob
+import logging
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bdh.errors import Error
+from bdh.language.text.config import DatasetConfig
+from bdh.storage.download import download, hub_errors
+from bdh.storage.files import cache_folder, digest, files_under, is_stray
+
+logger = logging.getLogger(__name__)
+
+_SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+_SHAKESPEARE_CHECKSUM = "sha256:86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+
+_HUB_PRESETS: dict[str, dict[str, Any]] = {
+    "deep_math": {
+        "repo_id": "zwhe99/DeepMath-103K",
+        "train_files": ["data/train-*.parquet"],
+        "template": "Question:\n{question}\n\nAnswer:\n{final_answer}",
+    },
+    "tiny_chat": {"repo_id": "starhopp3r/TinyChat", "train_files": ["tinychat.txt"]},
+    "webscale_rl": {
+        "repo_id": "Salesforce/Webscale-RL",
+        "train_files": ["data/part-*.parquet"],
+        "template": "Context:\n{pretrain_text}\n\nDomain: {domain}\nPersona: {persona}\n\n"
+        "Question: {question}\nAnswer: {answer}",
+    },
+    "poetry_foundation": {
+        "repo_id": "suayptalha/Poetry-Foundation-Poems",
+        "train_files": ["PoetryFoundationData.csv"],
+        "template": "{Title}\n\n{Poem}\n\n",
+    },
+}
+
+
+class Source(NamedTuple):
+    """Local files, and the options for reading them."""
+
+    train: list[Path]
+    validation: list[Path]
+    config: DatasetConfig
+
+
+def locate(config: DatasetConfig) -> Source:
+    match config.type:
+        case "text":
+            return Source([], [], config)
+        case "python_stdlib":
+            # _sysconfigdata records how this interpreter was built; it is not the library's source.
+            folder = Path(sysconfig.get_path("stdlib"))
+            files = sorted(path for path in folder.glob("*.py") if not path.name.startswith("_sysconfigdata"))
+            if not files:
+                raise Error(f"{folder} has no .py files for dataset.type python_stdlib; choose another dataset.type")
+            return Source(files, [], config)
+        case "shakespeare":
+            checksum = _SHAKESPEARE_CHECKSUM if config.url in (None, _SHAKESPEARE_URL) else None
+            folder = cache_folder(config.cache_dir)
+            if config.cache_dir is None:  # the shared cache may serve several URLs
+                folder = folder / "shakespeare" / ("" if checksum else digest(config.url))
+            return Source([download(config.url or _SHAKESPEARE_URL, folder / "input.txt", checksum)], [], config)
+        case "files":
+            cache = cache_folder(config.cache_dir).resolve()
+            validation = [p for name in config.validation_files for p in _expand(name, "validation_files", cache)]
+            return _without_overlap(_expand(config.path or "", "path", cache), validation, config)
+        case _:
+            return _from_hub(_with_preset(config))
+
+
+def _without_overlap(train: list[Path], validation: list[Path], config: DatasetConfig) -> Source:
+    train = [path for path in train if path not in validation]
+    if not train:
+        raise Error("dataset.validation_files takes every file, which leaves none to train on")
+    return Source(train, validation, config)
+
+
+def _expand(pattern: str, key: str, cache: Path) -> list[Path]:
+    """The files that a name, a folder or a glob stands for."""
+    path = Path(pattern).expanduser()
+    if path.exists():
+        matches = [path]
+    else:
+        found = map(Path, glob.glob(str(path), recursive=True))
+        matches = sorted((match for match in found if not is_stray(match.name)), key=lambda match: match.parts)
+    if not matches:
+        raise Error(f"dataset.{key}: {pattern} does not exist or matches no file")
+    listed = (
+        file for match in map(Path.resolve, matches) for file in (files_under(match) if match.is_dir() else [match])
+    )
+    files = [file for file in dict.fromkeys(listed) if not file.is_relative_to(cache / "tokens")]
+    if not files:
+        raise Error(f"dataset.{key}: {pattern} holds no files")
+    return files
+
+
+def _with_preset(config: DatasetConfig) -> DatasetConfig:
+    preset = dict(_HUB_PRESETS.get(config.type, {}))
+    if config.template or config.text_fields:
+        preset.pop("template", None)
+    return dataclasses.replace(config, type="hugging_face", **preset)
+
+
+def _from_hub(config: DatasetConfig) -> Source:
+    import huggingface_hub as hub
+
+    repository = {"repo_id": config.repo_id, "repo_type": "dataset", "revision": config.revision}
+    cache = cache_folder(config.cache_dir) / "hub" if config.cache_dir else None
+
+    def listing() -> list[str]:
+        try:
+            return hub.list_repo_files(**repository)
+        except Exception as error:
+            try:
+                folder = Path(hub.snapshot_download(**repository, cache_dir=cache, local_files_only=True))
+            except Exception:
+                raise error from None
+            logger.warning("The hub cannot be reached; using the files of %s that are in the cache", config.repo_id)
+            return [path.relative_to(folder).as_posix() for path in files_under(folder)]
+
+    def fetch(patterns: Sequence[str]) -> list[Path]:
+        names = []
+        for pattern in patterns:
+            found = sorted(fnmatch.filter(listing(), pattern)) if glob.has_magic(pattern) else [pattern]
+            if not found:
+                raise Error(f"{config.repo_id} has no file that matches {pattern}; it has {', '.join(listing()[:20])}")
+            names += found
+        return [Path(hub.hf_hub_download(filename=name, cache_dir=cache, **repository)) for name in names]
+
+    with hub_errors(str(config.repo_id)):
+        return _without_overlap(fetch(config.train_files or ["train.jsonl"]), fetch(config.validation_files), config)

@@ -1,0 +1,63 @@
+"""Cutting a corpus into the rows of batches, as grain datasets."""
+
+import functools
+import math
+
+import grain
+import numpy as np
+
+from bdh.language.text.corpus import Corpus
+
+Window = dict[str, np.ndarray]  # tokens, targets, and mask or reset; each (T,)
+
+
+def _pair(span: np.ndarray) -> Window:
+    span = span.astype(np.int32)
+    return {"tokens": span[:-1], "targets": span[1:]}
+
+
+def epoch(tokens: np.ndarray, length: int) -> grain.MapDataset:
+    """ceil(tokens / length) full windows."""
+    return grain.MapDataset.range(0, len(tokens), length).map(functools.partial(_full, tokens, length))
+
+
+def _full(tokens: np.ndarray, length: int, start: int) -> Window:
+    start = min(max(start, 0), len(tokens) - length - 1)
+    return _pair(tokens[start : start + length + 1])
+
+
+def shuffled(tokens: np.ndarray, length: int, seed: int) -> grain.MapDataset:
+    """Each epoch covers the text once, in a new order and cut at new places."""
+    starts = grain.MapDataset.range(0, len(tokens), length)
+
+    @functools.lru_cache(maxsize=4)
+    def shift(epoch: int) -> int:
+        return int(np.random.default_rng([seed, epoch]).integers(length))
+
+    def window(index: int, start: int) -> Window:
+        return _full(tokens, length, start - shift(index // len(starts)))
+
+    return starts.shuffle(seed).repeat().map_with_index(window)
+
+
+def continuing(corpus: Corpus, length: int, rows: int) -> grain.MapDataset:
+    """Row r starts r/rows of the way into the text and reads on from step to step, round and round."""
+    tokens, starts = corpus.train, corpus.starts
+
+    def window(index: int, _: int) -> Window:
+        step, row = divmod(index, rows)
+        places = (row * len(tokens) // rows + step * length + np.arange(length + 1)) % len(tokens)
+        nearest = np.minimum(np.searchsorted(starts, places[:-1]), len(starts) - 1)
+        return {**_pair(tokens[places]), "reset": starts[nearest] == places[:-1]}
+
+    return grain.MapDataset.range(1).repeat().map_with_index(window)
+
+
+def covering(tokens: np.ndarray, length: int, rows: int) -> grain.MapDataset:
+    """Windows that predict every token but the first exactly once, padded to whole batches."""
+
+    def window(index: int) -> Window:
+        span = tokens[index * length : (index + 1) * length + 1]
+        return {**_pair(np.pad(span, (0, length + 1 - len(span)))), "mask": np.arange(length) < len(span) - 1}
+
+    return grain.MapDataset.range(math.ceil((len(tokens) - 1) / (length * rows)) * rows).map(window)

@@ -1,0 +1,231 @@
+"""Tokenizers: characters, bytes, or a pretrained one. Each is saved in a run as vocab.json."""
+
+import abc
+import codecs
+import dataclasses
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from bdh.config import Options, option
+from bdh.errors import Error, first_line, import_extra
+from bdh.storage.download import model_file
+
+logger = logging.getLogger(__name__)
+
+Decoder = Callable[[int], str]
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerConfig(Options):
+    prefix = "dataset.tokenizer."
+
+    type: Literal["char", "byte", "pretrained"] = option("char", "What a token is.")
+    include_unknown: bool = option(True, "char: reserve a token for characters outside the vocabulary.")
+    add_special_tokens: bool = option(False, "byte: append bos, eos and pad to the 256 ids.")
+    vocab_path: str | None = option(None, "char: a vocab.json under cache_dir, read if present and written if not.")
+    name: str | None = option(None, "A Hugging Face name, a folder or a tokenizer.json.", only=("pretrained",))
+
+    def validate(self) -> None:
+        if self.type == "pretrained" and not self.name:
+            raise Error(f"a pretrained tokenizer needs {self.prefix}name, such as openai-community/gpt2")
+
+
+class Tokenizer(abc.ABC):
+    vocab_size: int
+    unused: tuple[int, ...] = ()  # ids that training never predicts, so sampling leaves them out
+
+    @abc.abstractmethod
+    def encode_pieces(self, pieces: Sequence[str]) -> tuple[np.ndarray, Sequence[int]]:
+        """The ids of all pieces, joined, and how many each piece has."""
+
+    @abc.abstractmethod
+    def decoder(self) -> Decoder:
+        """A function from each next id to the text that it completes. It never splits a character."""
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str: ...
+
+    @abc.abstractmethod
+    def byte_lengths(self) -> np.ndarray:
+        """The UTF-8 bytes that each id stands for, (V,)."""
+
+    @abc.abstractmethod
+    def to_json(self) -> str: ...
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.encode_pieces([text])[0].astype(np.int32)
+
+
+class CharTokenizer(Tokenizer):
+    """One token a code point: pad, bos, eos, optionally unk, then characters by first appearance."""
+
+    def __init__(self, chars: Sequence[str], bos: int = 1, eos: int = 2, pad: int = 0, unk: int | None = None) -> None:
+        self.chars, self.bos, self.eos, self.pad, self.unk = list(chars), bos, eos, pad, unk
+        self.unused = (bos, eos, pad) if unk is None else (bos, eos, pad, unk)
+        self.growing = False  # whether new characters join the vocabulary
+        self._reported: set[str] = set()
+        self._ids = np.full(0x110000, -1, np.int32)
+        self._ids[[ord(char) for char in self.chars]] = np.arange(len(self.chars))
+
+    @classmethod
+    def empty(cls, include_unknown: bool) -> "CharTokenizer":
+        tokenizer = cls("\0\1\2\3", unk=3) if include_unknown else cls("\0\1\2")
+        tokenizer.growing = True
+        return tokenizer
+
+    @property
+    def vocab_size(self) -> int:  # type: ignore[override]
+        return len(self.chars)
+
+    def encode_pieces(self, pieces: Sequence[str]) -> tuple[np.ndarray, Sequence[int]]:
+        points = np.frombuffer("".join(pieces).encode("utf-32-le", "surrogatepass"), np.uint32)
+        ids = self._ids.take(points)
+        if len(ids) and ids.min() < 0:
+            strangers = [chr(point) for point in dict.fromkeys(points[ids < 0].tolist())]
+            if self.growing:
+                self._ids[[ord(char) for char in strangers]] = len(self.chars) + np.arange(len(strangers))
+                self.chars += strangers
+                ids = self._ids.take(points)
+            else:
+                self._report(strangers)
+                ids[ids < 0] = self.unk
+        return ids, [len(piece) for piece in pieces]
+
+    def _report(self, strangers: list[str]) -> None:
+        if self.unk is None:
+            raise Error(
+                f"the characters {''.join(strangers[:20])!r} are not in the vocabulary, which has no unknown token; "
+                "remove them, or build a new vocabulary (unset dataset.tokenizer.vocab_path)"
+            )
+        if new := "".join(char for char in strangers if char not in self._reported):
+            logger.warning("The characters %r are not in the vocabulary and become the unknown token", new[:20])
+            self._reported.update(new)
+
+    def encode(self, text: str) -> np.ndarray:
+        self._reported.clear()
+        if self.unk is None and (strangers := "".join(sorted(set(text) - set(self.chars)))):
+            logger.warning("The characters %r are not in the vocabulary and are left out", strangers[:20])
+            text = text.translate(dict.fromkeys(map(ord, strangers)))
+        return super().encode(text)
+
+    def decoder(self) -> Decoder:
+        return lambda token: "\ufffd" if token == self.unk else self.chars[token]
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return "".join(map(self.decoder(), np.asarray(ids).tolist()))
+
+    def byte_lengths(self) -> np.ndarray:
+        return np.array([len(char.encode("utf-8", "surrogatepass")) for char in self.chars])
+
+    def to_json(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in ("chars", "bos", "eos", "pad", "unk")}, indent=2)
+
+
+class ByteTokenizer(Tokenizer):
+    """Ids 0 to 255 are UTF-8 bytes, as in the official model. Bos, eos and pad may follow."""
+
+    def __init__(self, add_special_tokens: bool = False) -> None:
+        self.unused = (256, 257, 258) if add_special_tokens else ()
+        self.bos, self.eos, self.pad = self.unused or (None, None, None)
+        self.vocab_size = 256 + len(self.unused)
+
+    def encode_pieces(self, pieces: Sequence[str]) -> tuple[np.ndarray, Sequence[int]]:
+        encoded = [piece.encode("utf-8", "surrogateescape") for piece in pieces]  # raw bytes pass through
+        return np.frombuffer(b"".join(encoded), np.uint8), [len(piece) for piece in encoded]
+
+    def decoder(self) -> Decoder:
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        return lambda token: utf8.decode(bytes([token])) if token < 256 else ""
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return bytes(token for token in np.asarray(ids).tolist() if token < 256).decode("utf-8", "replace")
+
+    def byte_lengths(self) -> np.ndarray:
+        return (np.arange(self.vocab_size) < 256).astype(int)
+
+    def to_json(self) -> str:
+        return json.dumps({"type": "byte", "add_special_tokens": bool(self.unused)}, indent=2)
+
+
+class PretrainedTokenizer(Tokenizer):
+    """A tokenizer.json of the `tokenizers` library."""
+
+    def __init__(self, definition: dict[str, Any]) -> None:
+        library = import_extra("tokenizers", "tokenizers", "a pretrained tokenizer")
+        self._definition, self._stream = definition, library.decoders.DecodeStream
+        self._inner = library.Tokenizer.from_str(json.dumps(definition))
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.vocab_size = max(self._inner.get_vocab().values()) + 1
+
+    def encode_pieces(self, pieces: Sequence[str]) -> tuple[np.ndarray, Sequence[int]]:
+        encoded = [each.ids for each in self._inner.encode_batch_fast(list(pieces), add_special_tokens=False)]
+        return np.array([token for ids in encoded for token in ids], np.int32), [len(ids) for ids in encoded]
+
+    def decoder(self) -> Decoder:
+        stream = self._stream(skip_special_tokens=False)
+        return lambda token: stream.step(self._inner, token) or ""
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return self._inner.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
+
+    def byte_lengths(self) -> np.ndarray:
+        """Exact for byte-level and SentencePiece vocabularies; WordPiece does not keep spaces, so it assumes one."""
+        byte_level = "ByteLevel" in json.dumps(self._definition.get("decoder"))
+        word_piece = self._definition["model"].get("type") == "WordPiece"
+        lengths = np.zeros(self.vocab_size, int)
+        for token, index in self._inner.get_vocab().items():
+            if word_piece:
+                token = token[2:] if token.startswith("##") else " " + token
+            spelled = re.sub(r"^<0x[0-9A-F]{2}>$", "?", token).replace("▁", " ")
+            lengths[index] = len(token) if byte_level else len(spelled.encode())
+        return lengths
+
+    def to_json(self) -> str:
+        return json.dumps({"type": "pretrained", "tokenizer": self._definition})
+
+
+def read_tokenizer(path: Any) -> Tokenizer:
+    """Opens a vocab.json, ours or burn_dragon's, or a tokenizer.json."""
+    try:
+        values = json.loads(path.read_bytes())
+        if "model" in values:
+            return PretrainedTokenizer(values)
+        if values.get("type") == "pretrained":
+            return PretrainedTokenizer(values["tokenizer"])
+        if values.get("type") == "byte":
+            return ByteTokenizer(values["add_special_tokens"])
+        chars, special = values["chars"], [values["bos"], values["eos"], values["pad"], values.get("unk")]
+        if len(set(chars)) != len(chars) or any(len(char) != 1 for char in chars):
+            raise ValueError("chars must be distinct single characters")
+        if any(index not in range(len(chars)) for index in special[: 3 if special[3] is None else 4]):
+            raise ValueError("bos, eos, pad and unk must be positions in chars")
+        return CharTokenizer(chars, *special)
+    except Error:
+        raise
+    except Exception as error:  # `tokenizers` raises bare Exceptions
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise Error(f"{path} is not a usable vocabulary: {cause}") from error
+
+
+def make_tokenizer(config: TokenizerConfig, vocabulary: Path | None) -> Tokenizer:
+    """The configured tokenizer. A char one without a `vocabulary` file grows as it reads."""
+    if config.type == "byte":
+        return ByteTokenizer(config.add_special_tokens)
+    if config.name:
+        path = Path(config.name).expanduser()
+        if not path.is_file() and path.suffix.lower() == ".json":
+            raise Error(f"{config.prefix}name: {path} does not exist")
+        return read_tokenizer(path if path.is_file() else model_file(config.name, "tokenizer.json"))
+    if vocabulary is None or not vocabulary.exists():
+        return CharTokenizer.empty(config.include_unknown)
+    tokenizer = read_tokenizer(vocabulary)
+    if not isinstance(tokenizer, CharTokenizer):
+        raise Error(f"{vocabulary} is not a char vocabulary; point {config.prefix}vocab_path at another file")
+    return tokenizer

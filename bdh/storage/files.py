@@ -1,0 +1,157 @@
+"""Writing files so that a crash or a second process never leaves a bad one."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from bdh.errors import Error
+
+if sys.platform != "win32":
+    import fcntl
+
+_STRAYS = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+
+
+def cache_folder(chosen: str | None = None) -> Path:
+    """`chosen`, else $BDH_CACHE_DIR, else bdh/ in the user's cache folder."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(chosen or os.environ.get("BDH_CACHE_DIR") or Path(base, "bdh")).expanduser()
+
+
+def is_remote(path: os.PathLike[str] | str) -> bool:
+    return "://" in os.fspath(path)
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder is one that an operating system or an editor left behind."""
+    return name.startswith(".") or name.lower() in _STRAYS
+
+
+def files_under(folder: Path) -> list[Path]:
+    """All files below a folder, strays left out, in an order that no locale or file system changes."""
+    found: list[Path] = []
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [
+            name for name in folders if not is_stray(name) and os.path.realpath(os.path.join(parent, name)) not in seen
+        ]
+        found += [Path(parent, name) for name in names if not is_stray(name)]
+    return sorted(found, key=lambda path: path.parts)
+
+
+def digest(value: Any) -> str:
+    """A short name for a JSON-like value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def stamp(paths: Sequence[Path]) -> str:
+    """Changes whenever one of the files does, without reading them."""
+    stats = [path.stat() for path in paths]
+    return digest([list(paths), [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]])
+
+
+@contextlib.contextmanager
+def writing(path: os.PathLike[str] | str) -> Iterator[None]:
+    """Turns a full disk, a read-only folder and the like into an `Error` that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"cannot write to {path}: {error.strerror or error}; free some space or choose another folder"
+        ) from error
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Gives a hidden path to build a file or a folder at, and moves it to `target` on success."""
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            if not (draft.is_dir() and target.is_dir()):  # else another process has finished the same work
+                os.replace(draft, target)
+        finally:
+            _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_atomically(path: os.PathLike[str] | str, data: bytes | str) -> None:
+    data = data.encode() if isinstance(data, str) else data
+    if is_remote(path):  # an object in a bucket appears whole or not at all
+        with writing(path):
+            epath.Path(path).write_bytes(data)
+        return
+    with staged(Path(path)) as draft, draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Holds a lock that dies with its process. Yields False on a file system without locks.
+
+    Raises BlockingIOError if the lock is taken and `wait` is false.
+    """
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    with file:
+        held = sys.platform != "win32"
+        try:
+            if held:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
+                raise
+            held = False
+        yield held
+
+
+@contextlib.contextmanager
+def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator[Path | None]:
+    """Yields an empty folder to fill, which becomes `family/version`, or None if that is already whole.
+
+    Other versions in the family, and what killed processes left, are removed.
+    """
+    target = family / version
+
+    def whole() -> bool:
+        try:
+            sizes = json.loads((target / "sizes.json").read_bytes())
+            return all((target / name).stat().st_size == sizes[name] for name in contents)
+        except (OSError, ValueError, KeyError):
+            return False
+
+    if whole():
+        yield None
+        return
+    with locked(family / ".lock") as alone:
+        if whole():
+            yield None
+            return
+        for stale in family.iterdir() if alone else [target]:
+            if stale.name != ".lock":
+                _remove(stale)
+        with staged(target) as draft:
+            draft.mkdir()
+            yield draft
+            (draft / "sizes.json").write_text(json.dumps({name: (draft / name).stat().st_size for name in contents}))

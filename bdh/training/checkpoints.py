@@ -1,0 +1,214 @@
+"""Checkpoints, in `checkpoints/<step>/`. This is the only module that knows Orbax.
+
+A checkpoint has two flat trees: `variables`, which is all that using a model needs, and `training`
+(optimizer, carry, counters). Its notes hold the format version, a checksum of every array, and the
+loop's `Progress`.
+"""
+
+import dataclasses
+import logging
+import uuid
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from flax import traverse_util
+from orbax.checkpoint import v1 as ocp
+
+from bdh.errors import Error, first_line
+from bdh.training.processors import Sums
+from bdh.training.step import TrainState
+from bdh.training.task import Variables
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+Which = int | Literal["latest", "best"]
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Progress:
+    """The host's part of a run's state."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale: int = 0  # validations since the best
+    sums: Sums = dataclasses.field(default_factory=dict)
+
+
+def check_version(version: Any, place: epath.Path) -> None:
+    if version != FORMAT_VERSION:
+        raise Error(f"{place} has format version {version}, but this bdh reads version {FORMAT_VERSION}; upgrade bdh")
+
+
+def _flatten(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="|"): leaf for path, leaf in leaves}
+
+
+def _items(state: TrainState) -> dict[str, dict[str, Any]]:
+    return {"variables": _flatten(state.variables), "training": _flatten(state._replace(variables={}))}
+
+
+@jax.jit
+def _checksums(items: Any) -> Any:
+    """The wrapping sum of each array's bits, which no sharding or order of addition changes."""
+
+    def checksum(leaf: jax.Array) -> jax.Array:
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            leaf = jax.lax.bitcast_convert_type(leaf.astype(jnp.float32), jnp.uint32)
+        return leaf.astype(jnp.uint32).sum(dtype=jnp.uint32)
+
+    return jax.tree.map(checksum, items)
+
+
+def _checksum_values(items: Any) -> Any:
+    return jax.tree.map(int, jax.device_get(_checksums(items)))
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    return sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal()) if folder.exists() else []
+
+
+def _notes(path: epath.Path) -> dict[str, Any]:
+    notes = ocp.checkpointables_metadata(path).custom_metadata
+    check_version(notes["format_version"], path)
+    return notes
+
+
+def _read(path: epath.Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], Progress]:
+    notes = _notes(path)
+    items = ocp.load_checkpointables(path, wanted)
+    if _checksum_values({name: items[name] for name in wanted}) != {name: notes["checksums"][name] for name in wanted}:
+        raise ValueError("an array does not match its checksum")
+    return items, Progress(**notes["progress"])
+
+
+def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Path], T]) -> T:
+    """What `read` makes of the newest of `steps` that is not damaged."""
+    problem = "there is none yet"
+    for step in reversed(steps):
+        try:
+            return read(folder / str(step))
+        except (Error, MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            problem = f"{folder / str(step)} is damaged ({first_line(error)})"
+            if step != steps[0]:
+                logger.warning("%s; using the one before it", problem)
+    raise Error(f"no usable checkpoint in {folder}: {problem}")
+
+
+def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
+    """The variables of one checkpoint, as NumPy arrays, and its step."""
+    steps = saved_steps(folder)
+    if which == "best":
+        best = _newest_whole(folder, steps, _notes)["progress"]["best_step"]
+        if best is None:
+            raise Error(f'{folder.parent} has had no validation, so no checkpoint is the best; use "latest"')
+        which = best
+    if which != "latest":
+        if not str(which).isdecimal() or int(which) not in steps:
+            raise Error(f"{folder} has no step {which}; choose latest, best, or one of {steps}")
+        steps = [int(which)]
+
+    def read(path: epath.Path) -> tuple[Variables, int]:
+        _notes(path)
+        stored = ocp.metadata(path, "variables").metadata
+        wanted = {name: np.empty(leaf.shape, leaf.dtype) for name, leaf in stored.items()}
+        items, progress = _read(path, {"variables": wanted})
+        return traverse_util.unflatten_dict(items["variables"], sep="|"), progress.step
+
+    return _newest_whole(folder, steps, read)
+
+
+def fit_variables(stored: Variables, abstract: Variables, origin: Any) -> Variables:
+    """`abstract`'s tree filled from `stored` wherever that has the same name, and None elsewhere."""
+    have = _flatten(stored)
+    leaves = []
+    for name, leaf in _flatten(abstract).items():
+        if name in have and have[name].shape != leaf.shape:
+            raise Error(
+                f"{origin} has {name.replace('|', '/')} of shape {have[name].shape}, but this model needs "
+                f"{leaf.shape}; use the same model options as that run"
+            )
+        leaves.append(have.get(name))
+    return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+
+
+class Checkpointer:
+    """Saves in the background, one at a time, and prunes once a save has landed."""
+
+    def __init__(self, folder: epath.Path, keep_latest: int, keep_every: int | None) -> None:
+        self._folder, self._keep_latest, self._keep_every = folder, keep_latest, keep_every
+        self._pending: tuple[Any, Progress] | None = None
+
+    def restore(self, abstract: TrainState) -> tuple[TrainState, Progress] | None:
+        """The newest whole checkpoint, placed as `abstract` says. Damaged newer ones are renamed, not deleted."""
+        steps = saved_steps(self._folder)
+        if not steps:
+            return None
+        wanted = _items(abstract)
+
+        def read(path: epath.Path) -> tuple[dict[str, Any], Progress]:
+            stored = _notes(path)["checksums"]
+            if strangers := [name for item in wanted for name in stored[item].keys() ^ wanted[item].keys()]:
+                raise Error(f"{path} does not fit this task: only one of them has {min(strangers).replace('|', '/')}")
+            return _read(path, wanted)
+
+        items, progress = _newest_whole(self._folder, steps, read)
+        for step in steps:
+            if step > progress.step:
+                (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{uuid.uuid4().hex[:6]}")
+
+        def rebuild(tree: Any, item: str) -> Any:
+            return jax.tree.unflatten(jax.tree.structure(tree), [items[item][name] for name in wanted[item]])
+
+        state = rebuild(abstract._replace(variables={}), "training")
+        return state._replace(variables=rebuild(abstract.variables, "variables")), progress
+
+    def save(self, state: TrainState, progress: Progress) -> None:
+        """Returns once the arrays have left the devices, so that the next step may take their buffers."""
+        self.wait()
+        items = _items(state)
+        notes = {
+            "format_version": FORMAT_VERSION,
+            "checksums": _checksum_values(items),
+            "progress": dataclasses.asdict(progress),
+        }
+        try:
+            response = ocp.save_checkpointables_async(self._folder / str(progress.step), items, custom_metadata=notes)
+        except Exception as error:
+            raise self._failure(error) from error
+        self._pending = response, dataclasses.replace(progress)
+
+    def wait(self) -> None:
+        if self._pending is None:
+            return
+        (response, progress), self._pending = self._pending, None
+        try:
+            response.result()
+            self._prune(progress.best_step)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> Error:
+        return Error(
+            f"cannot write a checkpoint to {self._folder}: {first_line(error)}\n"
+            "Earlier checkpoints are whole. Free some space or fix the permissions, then run the same command."
+        )
+
+    def _prune(self, best: int | None) -> None:
+        for step in saved_steps(self._folder)[: -self._keep_latest]:
+            if step != best and not (self._keep_every and step % self._keep_every == 0):
+                # Renamed first, so that a kill never leaves half of a checkpoint under its name.
+                (self._folder / str(step)).rename(self._folder / f"{step}.deleting")
+        for entry in self._folder.iterdir():
+            if entry.name.endswith((".deleting", ".orbax-checkpoint-tmp")):
+                entry.rmtree()

@@ -1,0 +1,51 @@
+"""The options that every kind of run has."""
+
+import dataclasses
+from typing import Any
+
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
+from bdh.errors import Error
+from bdh.runtime import RuntimeConfig
+from bdh.training.optimizer import OptimizerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingConfig(Options):
+    prefix = "training."
+
+    batch_size: int = option(32, "Rows a step, over all devices.", POSITIVE)
+    max_iters: int = option(1000, "Steps to train for. Setting it clears epochs.", POSITIVE, clears="epochs")
+    epochs: int | None = option(None, "If set, decides the steps and the schedule's num_iters.", POSITIVE)
+    grad_accum_steps: int = option(1, "Micro-batches that batch_size is split into, at least.", POSITIVE)
+    init_from: str | None = option(None, "A run folder whose latest weights start this run.", free=True)
+    log_frequency: int = option(50, "Steps between train lines in metrics.jsonl.", POSITIVE, free=True)
+    eval_frequency: int = option(500, "Steps between validations; 0 leaves only the last.", NON_NEGATIVE, free=True)
+    eval_batches: int | None = option(20, "Caps every validation but the last.", POSITIVE, free=True)
+    early_stopping_patience: int | None = option(
+        None, "Stop after this many validations in a row without a better loss.", POSITIVE, free=True
+    )
+    checkpoint_frequency: int = option(
+        500, "Steps between checkpoints; 0 leaves the best, the last and the timed ones.", NON_NEGATIVE, free=True
+    )
+    checkpoint_minutes: float = option(10.0, "The longest time between checkpoints.", POSITIVE, free=True)
+    keep_checkpoints: int = option(3, "How many of the latest are kept, beside the best.", POSITIVE, free=True)
+    keep_every: int | None = option(None, "Also keep those whose step is a multiple of this.", POSITIVE, free=True)
+
+    def validate(self) -> None:
+        if self.batch_size % self.grad_accum_steps:
+            raise Error(
+                f"training.grad_accum_steps ({self.grad_accum_steps}) must divide "
+                f"training.batch_size ({self.batch_size})"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Options):
+    """Language and vision add their tables to these."""
+
+    kind: str = option("", "language or vision. Without it, a vision or mode table means vision.")
+    seed: int = option(0, "Decides weights, batches and dropout.", Check(lambda x: 0 <= x < 2**31, "in [0, 2^31)"))
+    runtime: RuntimeConfig = table(RuntimeConfig, free=True)
+    training: TrainingConfig = table(TrainingConfig)
+    optimizer: OptimizerConfig = table(OptimizerConfig)
+    task: dict[str, Any] = option({}, "Free-form options for a task of your own.")

@@ -1,0 +1,147 @@
+"""The training loop. It steps, validates and saves; all reporting is events."""
+
+import collections
+import dataclasses
+import functools
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from bdh.errors import Error
+from bdh.training import batches
+from bdh.training.checkpoints import Checkpointer, Progress
+from bdh.training.events import Artifacts, EpochEnd, Event, Item
+from bdh.training.processors import BackgroundProcessor, Processor
+from bdh.training.program import Program
+from bdh.training.signals import StopRequest
+from bdh.training.step import Metrics, TrainState
+from bdh.training.task import Variables
+
+DIVERGED_AFTER = 5  # non-finite steps in a row
+
+
+def validation_events(
+    program: Program, variables: Variables, split: str, step: int, most: int | None
+) -> Iterator[Event]:
+    """One pass over the validation data, or over `most` batches of it."""
+    examples = program.task.valid_data()
+    if examples is None or not len(examples):
+        return
+    chosen = batches.valid_batches(examples, program.config.training.batch_size, most)
+    epoch = max(step - 1, 0) // program.steps_per_epoch + 1
+    with batches.reading(chosen) as source:
+        for index, batch in enumerate(source):
+            metrics = jax.block_until_ready(program.validate(variables, batch, step, index))
+            yield Item(split, step, epoch, index + 1, len(chosen), metrics)
+    yield EpochEnd(split, step, epoch)
+
+
+@dataclasses.dataclass
+class Loop:
+    program: Program
+    state: TrainState
+    progress: Progress
+    events: BackgroundProcessor
+    checkpointer: Checkpointer
+    stop: StopRequest
+    waited: float = 0.0  # seconds spent waiting for batches
+
+    def __post_init__(self) -> None:
+        self._options = self.program.config.training
+        self._in_flight: collections.deque[Metrics] = collections.deque()
+        self._saved_at = time.monotonic()
+
+    def run(self) -> str:
+        """Trains until the end or a stop, and says which."""
+        program, progress, size = self.program, self.progress, self._options.batch_size
+        if not self._done():
+            stream = program.task.train_stream(program.config.seed, size)
+            with batches.reading(batches.train_batches(stream, size, progress.step, program.total_steps)) as source:
+                for batch in self._timed(source):
+                    self._step(batch)
+                    stopping = self.stop.signal is not None
+                    self._validate_and_save(stopping)
+                    if self._done():
+                        break
+                    if stopping:
+                        return "interrupted"
+        return "finished" if progress.step >= program.total_steps else "stopped early"
+
+    def _done(self) -> bool:
+        patience = self._options.early_stopping_patience
+        return self.progress.step >= self.program.total_steps or self.progress.stale >= (patience or float("inf"))
+
+    def _timed(self, source: Iterator[Any]) -> Iterator[Any]:
+        began = time.monotonic()
+        for batch in source:
+            self.waited += time.monotonic() - began
+            yield batch
+            began = time.monotonic()
+
+    def _step(self, batch: Any) -> None:
+        self.state, metrics = self.program.train(self.state, batch)
+        epoch, index = divmod(self.progress.step, self.program.steps_per_epoch)
+        self.progress.step += 1
+        self.events.emit(Item("train", self.progress.step, epoch + 1, index + 1, self.program.steps_per_epoch, metrics))
+        if index + 1 == self.program.steps_per_epoch:
+            self.events.emit(EpochEnd("train", self.progress.step, epoch + 1))
+        self._in_flight.append(metrics)
+        self._await_steps(leave=self.program.config.runtime.tasks_max - 1)
+
+    def _await_steps(self, leave: int = 0) -> None:
+        while len(self._in_flight) > leave:
+            if int(self._in_flight.popleft()["streak"]) >= DIVERGED_AFTER:
+                raise Error(
+                    f"training diverged: the loss or its gradient was non-finite {DIVERGED_AFTER} steps in a row, "
+                    f"by step {self.progress.step}; no such step reached the weights or a checkpoint\n"
+                    "Lower optimizer.learning_rate, or set optimizer.grad_clip_norm or optimizer.zclip."
+                )
+
+    def _validate_and_save(self, stopping: bool) -> None:
+        options, progress = self._options, self.progress
+
+        def due(frequency: int | None) -> bool:
+            return bool(frequency and progress.step % frequency == 0)
+
+        if self._done() or due(options.eval_frequency):
+            self._validate()
+        overdue = time.monotonic() - self._saved_at >= 60 * options.checkpoint_minutes
+        kept = due(options.checkpoint_frequency) or due(options.keep_every) or progress.best_step == progress.step
+        if kept or overdue or stopping or self._done():
+            self._await_steps()
+            progress.sums = self.events.settled().sums  # also puts every line up to here on disk first
+            self.checkpointer.save(self.state, progress)
+            self._saved_at = time.monotonic()
+
+    def _validate(self) -> None:
+        """Validates, keeps track of the best, and writes the task's artifacts."""
+        self._await_steps()
+        progress, program = self.progress, self.program
+        validation = functools.partial(validation_events, program, self.state.variables, "valid", progress.step)
+        if self._done():
+            self._judge(self._report(validation(None)))
+        else:
+            # Judged before it is reported: a run that stops early also ends on the whole split.
+            held, scratch = list(validation(self._options.eval_batches)), Processor()
+            for event in held:
+                scratch.emit(event)
+            self._judge(scratch)
+            self._report(validation(None) if self._done() else held)
+        variables = jax.device_get({**program.frozen, **self.state.variables})
+        self.events.emit(Artifacts(progress.step, program.task.artifacts(variables, self._done())))
+
+    def _report(self, events: Iterable[Event]) -> Processor:
+        for event in events:
+            self.events.emit(event)
+        return self.events.settled()
+
+    def _judge(self, aggregates: Processor) -> None:
+        if "valid" not in aggregates.latest:
+            return
+        progress, loss = self.progress, aggregates.latest["valid"]["loss"]
+        if loss is not None and (progress.best_loss is None or loss < progress.best_loss):
+            progress.best_step, progress.best_loss, progress.stale = progress.step, loss, 0
+        else:
+            progress.stale += 1

@@ -1,0 +1,125 @@
+"""A task's steps, compiled for a mesh."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from bdh import runtime
+from bdh.errors import Error, first_line
+from bdh.training import optimizer, step
+from bdh.training.config import RunConfig
+from bdh.training.step import Metrics, Split, TrainState
+from bdh.training.task import Task, Variables
+
+
+class Program:
+    """Everything that runs on devices. Making one checks the config against the task and compiles nothing."""
+
+    def __init__(self, task: Task, config: RunConfig, devices: list[jax.Device]) -> None:
+        training = config.training
+        if task.spans_batch and training.grad_accum_steps > 1:
+            raise Error("training.grad_accum_steps must be 1: this task's loss has statistics over the whole batch")
+        examples = len(task.train_data())
+        if not examples:
+            raise Error(f"{type(task).__name__}.train_data() is empty")
+        self.task, self.config = task, config
+        self.steps_per_epoch = math.ceil(examples / training.batch_size)
+        self.total_steps = training.epochs * self.steps_per_epoch if training.epochs else training.max_iters
+        rows = training.batch_size // training.grad_accum_steps
+        self.mesh = runtime.make_mesh(devices, config.runtime.mesh, rows, task.neuron_groups)
+
+        options = config.optimizer
+        if training.epochs:
+            options = dataclasses.replace(options, lr_schedule=dataclasses.replace(options.lr_schedule, num_iters=None))
+        self.optimizer_config = options
+        self.rate = optimizer.make_schedule(options, self.total_steps, task.width)
+        tx = optimizer.chain(options, self.rate, task.optimizer_labels)
+
+        initial = jax.jit(functools.partial(step.initial_state, task, tx, config.seed, training.batch_size))
+        shapes = initial.eval_shape()
+        shardings = jax.tree.map_with_path(self._sharding, shapes)
+        self.abstract_state: TrainState = jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes, shardings
+        )
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        self.frozen = jax.device_put(task.frozen(), whole)
+        self._initial = jax.jit(initial, out_shardings=shardings)
+        self._valid = jax.jit(functools.partial(step.valid_step, task=task, seed=config.seed), static_argnames="split")
+        self.step = jax.jit(
+            functools.partial(
+                step.train_step,
+                task=task,
+                tx=tx,
+                rate=self.rate,
+                seed=config.seed,
+                split=self._split(training.batch_size),
+            ),
+            donate_argnums=0,
+            out_shardings=(shardings, whole),
+        )
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
+
+    def _sharding(self, path: tuple[Any, ...], leaf: Any) -> NamedSharding:
+        names = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+        spec = self.task.partition(names, leaf.shape)
+        fits = all(size % self.mesh.shape.get(axis, 1) == 0 for size, axis in zip(leaf.shape, spec, strict=False))
+        return NamedSharding(self.mesh, spec if fits else PartitionSpec())
+
+    def _devices_for(self, rows: int) -> int:
+        """Validation's last batch may not divide; every device then takes all of it."""
+        return self.mesh.shape["data"] if rows % self.mesh.shape["data"] == 0 else 1
+
+    def _split(self, rows: int) -> Split:
+        devices = self._devices_for(rows)
+        own = rows // devices
+        if self.task.spans_batch:
+            return Split(devices, 1)
+        training = self.config.training
+        most = training.batch_size // training.grad_accum_steps // self.mesh.shape["data"]
+        most = min(most, self.task.micro_batch_rows(self.mesh.local_devices[0]) or most)
+        return Split(devices, next(count for count in range(1, own + 1) if own % count == 0 and own // count <= most))
+
+    def place(self, batch: Any) -> Any:
+        rows = len(jax.tree.leaves(batch)[0])
+        spec = PartitionSpec("data") if self._devices_for(rows) > 1 else PartitionSpec()
+        return jax.device_put(batch, NamedSharding(self.mesh, spec))
+
+    def initial_state(self) -> TrainState:
+        with jax.set_mesh(self.mesh):
+            return self._initial()
+
+    def train(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """Queues one step. It takes over the buffers of `state`."""
+        with jax.set_mesh(self.mesh):
+            return self.step(state, self.frozen, self.place(batch))
+
+    def validate(self, variables: Variables, batch: Any, at_step: int, index: int) -> Metrics:
+        split = self._split(len(jax.tree.leaves(batch)[0]))
+        with jax.set_mesh(self.mesh):
+            everything = {**self.frozen, **variables}
+            return self._valid(everything, self.place(batch), np.int32(at_step), np.int32(index), split=split)
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turns running out of memory into an `Error` that says which keys to change."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
+        text = str(error).lower()
+        if not (isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text):
+            raise
+        raise Error(
+            f"out of memory ({first_line(error)})\nRaise training.grad_accum_steps or runtime.mesh.neuron, or lower "
+            "training.batch_size, training.block_size or the model's mlp_internal_dim_multiplier."
+        ) from error

@@ -1,0 +1,156 @@
+"""A whole run: its folder, its starting state, the loop and its sinks."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from etils import epath
+
+from bdh import runtime
+from bdh.errors import Error
+from bdh.training import checkpoints
+from bdh.training.checkpoints import Checkpointer, Progress
+from bdh.training.events import End, Record, Sink, Start
+from bdh.training.loop import Loop, validation_events
+from bdh.training.optimizer import make_schedule
+from bdh.training.processors import BackgroundProcessor, Processor
+from bdh.training.program import Program, explaining_memory
+from bdh.training.run_folder import Identity, RunFolder
+from bdh.training.signals import deferred_signals
+from bdh.training.sinks.console import ProgressSink, SummarySink
+from bdh.training.sinks.files import ArtifactSink, JsonLinesSink, TensorBoardSink
+from bdh.training.sinks.plots import CurvesSink
+from bdh.training.step import TrainState
+from bdh.training.task import Variables
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `bdh.train` returns.
+
+    Attributes:
+        workdir: the run folder.
+        state: the final `step`, `variables`, `params`, `optimizer` state and `carry`.
+        history: the lines of metrics.jsonl.
+    """
+
+    workdir: epath.Path
+    state: TrainState = dataclasses.field(repr=False)
+    history: list[Record] = dataclasses.field(repr=False)
+
+    @property
+    def metrics(self) -> dict[str, Record]:
+        """The last line of each split, as in `run.metrics["valid"]["loss"]`."""
+        return {record["split"]: record for record in self.history}
+
+
+def train(program: Program, folder: RunFolder | None, task_kind: str, detail: str, sinks: Sequence[Sink]) -> Run:
+    """Starts or resumes a run. `detail` joins the first log line."""
+    config, task, options = program.config, program.task, program.config.training
+    identity = Identity(task_kind, task.fingerprint(), program.total_steps)
+    # All that can refuse a new run comes before its folder is made.
+    inherited = None if folder and folder.has_checkpoint() else _inherited_variables(program)
+    folder = folder or RunFolder.fresh(config.kind)
+    with folder.claimed(), explaining_memory():
+        folder.check(config)
+        folder.check_identity(identity)
+        _notice_stretch(program, folder)
+        checkpointer = Checkpointer(folder.checkpoints, options.keep_checkpoints, options.keep_every)
+        state, progress = checkpointer.restore(program.abstract_state) or (_first_state(program, inherited), Progress())
+        folder.describe(config, identity, task.files())
+        history = folder.rewind(progress.step)
+
+        standard = [
+            ProgressSink(),
+            JsonLinesSink(folder.metrics),
+            ArtifactSink(folder.path / "samples"),
+            TensorBoardSink(folder.path),
+            CurvesSink(folder.path / "curves.png", history),
+            SummarySink(folder.path, history),
+        ]
+        processor = Processor([*standard, *sinks], options.log_frequency, task.summarize, progress.sums)
+        description = f"{runtime.describe(program.mesh)}, {detail}, {program.parameter_count:,} parameters"
+        start = Start(f"{description}; run folder {folder.path}", progress.step, program.total_steps, task.unit)
+        state = _supervise(program, state, progress, checkpointer, processor, start)
+        return Run(folder.path, state, folder.history())
+
+
+def _supervise(
+    program: Program,
+    state: TrainState,
+    progress: Progress,
+    checkpointer: Checkpointer,
+    processor: Processor,
+    start: Start,
+) -> TrainState:
+    """Runs the loop, and however it ends, lands the last checkpoint and closes the sinks."""
+    began, reason = time.monotonic(), "failed"
+    with deferred_signals() as stop, contextlib.ExitStack() as cleanup:
+        events = BackgroundProcessor(processor)
+        loop = Loop(program, state, progress, events, checkpointer, stop)
+        cleanup.callback(lambda: events.close(End(progress.step, reason, loop.waited / (time.monotonic() - began))))
+        cleanup.callback(checkpointer.wait)
+        events.emit(start)
+        outcome = loop.run()
+        checkpointer.wait()
+        reason = outcome
+    return loop.state
+
+
+def _inherited_variables(program: Program) -> Variables | None:
+    source = program.config.training.init_from
+    if source is None:
+        return None
+    folder = RunFolder(source)
+    folder.identity()
+    stored, _ = checkpoints.load_variables(folder.checkpoints, "latest")
+    fitted = checkpoints.fit_variables(stored, program.abstract_state.variables, f"training.init_from ({source})")
+    found, wanted = (len(jax.tree.leaves(tree["params"])) for tree in (fitted, program.abstract_state.variables))
+    if not found:
+        raise Error(f"training.init_from ({source}) has none of this model's parameters")
+    if found < wanted:
+        logger.warning("training.init_from has %d of this model's %d arrays; the rest start afresh", found, wanted)
+    return fitted
+
+
+def _first_state(program: Program, inherited: Variables | None) -> TrainState:
+    state = program.initial_state()
+    if inherited is None:
+        return state
+    variables = jax.tree.map(
+        lambda fresh, old: fresh if old is None else jax.device_put(old, fresh.sharding), state.variables, inherited
+    )
+    return state._replace(variables=variables)
+
+
+def _notice_stretch(program: Program, folder: RunFolder) -> None:
+    if not folder.has_checkpoint() or (before := folder.identity().total_steps) == program.total_steps:
+        return
+    earlier = make_schedule(program.optimizer_config, before, program.task.width)
+    steps = np.linspace(0, program.total_steps, 50).astype(np.int32)
+    if not np.array_equal(earlier(steps), program.rate(steps)):
+        logger.warning("The run grows from %d to %d steps, which stretches the schedule", before, program.total_steps)
+
+
+def evaluate(program: Program, variables: Variables, step: int) -> Record:
+    """The task's metrics over its whole validation split."""
+    processor = Processor([ProgressSink()], summarize=program.task.summarize)
+    processor.emit(Start(runtime.describe(program.mesh), step, step, program.task.unit))
+    try:
+        with explaining_memory():
+            placed = jax.device_put(
+                variables, jax.tree.map(lambda leaf: leaf.sharding, program.abstract_state.variables)
+            )
+            for event in validation_events(program, placed, "eval", step, None):
+                processor.emit(event)
+    finally:
+        processor.emit(End(step, "finished"))
+    if "eval" not in processor.latest:
+        raise Error("there is no validation data to evaluate on")
+    return processor.latest["eval"]

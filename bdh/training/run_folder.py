@@ -1,0 +1,160 @@
+"""A run folder: making one, recognizing one, and deciding whether a command may resume it."""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from bdh.config import build, to_dict
+from bdh.config.layers import binding_differences
+from bdh.errors import Error, first_line
+from bdh.storage.files import is_remote, is_stray, locked, write_atomically, writing
+from bdh.training import checkpoints
+from bdh.training.config import RunConfig
+from bdh.training.events import Record
+
+PathLike = str | os.PathLike[str]
+
+_LENGTH_KEYS = ("training.max_iters", "training.epochs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What run.json holds."""
+
+    task: str  # "language", "vision", or "custom" for a task passed to `bdh.train`
+    data: str  # the task's fingerprint
+    total_steps: int
+    format_version: int = checkpoints.FORMAT_VERSION
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = epath.Path(
+            path if is_remote(path) else Path(path).expanduser().resolve()
+        )  # Orbax needs it absolute
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+
+    @classmethod
+    def fresh(cls, kind: str) -> "RunFolder":
+        """Makes a new, empty folder under runs/."""
+        name = f"{kind}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+        with writing("runs"):
+            Path("runs").mkdir(exist_ok=True)
+            for suffix in itertools.chain([""], (f"-{number}" for number in itertools.count(2))):
+                with contextlib.suppress(FileExistsError):
+                    Path("runs", name + suffix).mkdir()
+                    break
+        return cls(Path("runs", name + suffix))
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            values = json.loads((self.path / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise Error(f"{self.path / name} cannot be read: {first_line(error)}") from error
+        if not isinstance(values, dict):
+            raise Error(f"{self.path / name} is damaged: it holds no JSON object")
+        return values
+
+    def identity(self) -> Identity:
+        if not (self.path / "run.json").exists():
+            reason = "it has no run.json" if self.path.exists() else "it does not exist"
+            raise Error(f"{self.path} is not a run folder: {reason}")
+        values = self._json("run.json")
+        checkpoints.check_version(values.get("format_version"), self.path)
+        try:
+            return Identity(**values)
+        except TypeError as error:
+            raise Error(f"{self.path / 'run.json'} is damaged: {error}") from error
+
+    def stored_config(self) -> dict[str, Any]:
+        self.identity()
+        return self._json("config.json")
+
+    def has_checkpoint(self) -> bool:
+        return self.path.is_dir() and bool(checkpoints.saved_steps(self.checkpoints))
+
+    def check(self, config: RunConfig) -> None:
+        """Refuses a folder that is not a run, or is another config's run. Changes nothing."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise Error(f"the workdir {self.path} is a file; name a folder")
+        if not (self.path / "run.json").exists():
+            if not all(is_stray(entry.name) for entry in self.path.iterdir()):
+                raise Error(f"{self.path} has files but is not a run folder; choose a new or empty --workdir")
+            return
+        self.identity()
+        if not self.has_checkpoint():
+            return
+        stored = self.stored_config()
+        if stored.get("kind") != config.kind:
+            raise self._refusal(f"it is a {stored.get('kind')} run")
+        differences = binding_differences(build(type(config), stored), config)
+        changes = [
+            f"{key} was {old!r}, is {new!r}" for key, (old, new) in differences.items() if key not in _LENGTH_KEYS
+        ]
+        if changes:
+            raise self._refusal("; ".join(changes))
+
+    def check_identity(self, identity: Identity) -> None:
+        if not self.has_checkpoint():
+            return
+        stored = self.identity()
+        if stored.task != identity.task:
+            raise self._refusal(f"its task was {stored.task}, is {identity.task}")
+        if stored.data != identity.data:
+            raise self._refusal("the content of the dataset or its vocabulary has changed")
+        if identity.total_steps < stored.total_steps:
+            raise self._refusal(
+                f"training.max_iters and training.epochs may only grow (from {stored.total_steps} steps), "
+                f"not shrink to {identity.total_steps}"
+            )
+
+    def _refusal(self, reason: str) -> Error:
+        return Error(
+            f"cannot resume {self.path}: {reason}\n"
+            f"To start from its weights, use another --workdir with --config.training.init_from={self.path}"
+        )
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out, where the file system has locks."""
+        with contextlib.ExitStack() as stack:
+            try:
+                if not is_remote(self.path):
+                    stack.enter_context(locked(Path(self.path) / ".lock", wait=False))
+            except BlockingIOError:
+                raise Error(f"{self.path} is in use by another run; stop it, or choose another --workdir") from None
+            yield
+
+    def describe(self, config: RunConfig, identity: Identity, files: Mapping[str, str]) -> None:
+        """Writes what says how the run was made. run.json comes first: it marks the folder as ours."""
+        write_atomically(self.path / "run.json", json.dumps(dataclasses.asdict(identity), indent=2) + "\n")
+        write_atomically(self.path / "config.json", json.dumps(to_dict(config), indent=2) + "\n")
+        for name, text in files.items():
+            write_atomically(self.path / name, text)
+
+    def history(self) -> list[Record]:
+        """The lines of metrics.jsonl, without any that a crash tore."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):
+                record = json.loads(line)
+                if isinstance(record, dict) and {"step", "split"} <= record.keys():
+                    records.append(record)
+        return records
+
+    def rewind(self, step: int) -> list[Record]:
+        """Drops the lines that were written after a checkpoint, since they are about to be written again."""
+        kept = [record for record in self.history() if record["step"] <= step]
+        write_atomically(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        return kept

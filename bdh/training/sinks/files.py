@@ -1,0 +1,83 @@
+"""Sinks that write metrics.jsonl, TensorBoard events and samples."""
+
+import io
+import json
+from typing import Any
+
+import numpy as np
+from etils import epath
+from PIL import Image
+
+from bdh.storage.files import is_remote, write_atomically, writing
+from bdh.training.events import End, Record, Sink, Start
+from bdh.training.task import Artifact
+
+_FRAME_MILLISECONDS = 700
+
+
+class JsonLinesSink(Sink):
+    def __init__(self, path: epath.Path) -> None:
+        self._path = path
+
+    def on_record(self, record: Record) -> None:
+        line = json.dumps(record, allow_nan=False).encode() + b"\n"
+        with writing(self._path):
+            if is_remote(self._path):  # buckets cannot append
+                self._path.write_bytes(self._path.read_bytes() + line)
+            else:
+                with self._path.open("ab") as file:
+                    file.write(line)
+
+
+def _pixels(values: np.ndarray) -> np.ndarray:
+    return np.round(np.clip(np.nan_to_num(np.asarray(values)), 0, 1) * 255).astype(np.uint8)
+
+
+def _encode(value: Artifact) -> tuple[str, bytes]:
+    if isinstance(value, str):
+        return "txt", value.encode()
+    data = io.BytesIO()
+    if value.ndim == 3:
+        Image.fromarray(_pixels(value)).save(data, "PNG")
+        return "png", data.getvalue()
+    first, *rest = (Image.fromarray(frame) for frame in _pixels(value))
+    first.save(data, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
+    return "gif", data.getvalue()
+
+
+class ArtifactSink(Sink):
+    """Writes `<name>-<step>.txt`, `.png` or `.gif`."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+
+    def on_artifact(self, step: int, name: str, value: Artifact) -> None:
+        suffix, data = _encode(value)
+        write_atomically(self._folder / f"{name}-{step:07d}.{suffix}", data)
+
+
+class TensorBoardSink(Sink):
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._writer: Any = None
+
+    def on_start(self, event: Start) -> None:
+        from tensorboardX import SummaryWriter  # slow to import, so done here, beside the first compilation
+
+        with writing(self._folder):
+            self._writer = SummaryWriter(str(self._folder), purge_step=event.step + 1, flush_secs=10)
+
+    def on_record(self, record: Record) -> None:
+        for name, value in record.items():
+            if name not in ("step", "split", "epoch") and value is not None:
+                self._writer.add_scalar(f"{record['split']}/{name}", value, record["step"])
+
+    def on_artifact(self, step: int, name: str, value: Artifact) -> None:
+        if isinstance(value, str):
+            self._writer.add_text(name, "    " + value.replace("\n", "\n    "), step)  # a Markdown code block
+        else:
+            self._writer.add_image(name, _pixels(value if value.ndim == 3 else value[-1]), step, dataformats="HWC")
+
+    def on_end(self, event: End) -> None:
+        if self._writer is not None:
+            self._writer.close()

@@ -1,0 +1,61 @@
+"""curves.png: the loss and the other metrics against the step."""
+
+import io
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from bdh.storage.files import write_atomically
+from bdh.training.events import End, Record, Sink
+
+_SPLITS = {"train": {"linewidth": 1}, "valid": {"marker": "o", "markersize": 3}}
+_NOT_DRAWN = ("step", "split", "epoch", "skipped", "perplexity", "bits_per_byte")  # labels, or the loss again
+_REDRAW_SECONDS = 300
+_COLUMNS = 3
+
+
+def plot_curves(history: Sequence[Record]) -> Any:
+    """A matplotlib figure with a panel for each metric."""
+    from matplotlib.figure import Figure
+
+    records = [record for record in history if record["split"] in _SPLITS]
+    names = list(dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)]))
+    columns = min(len(names), _COLUMNS)
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(4 * columns, 2.8 * rows), layout="constrained")
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, index + 1, title=name.replace("_", " "), xlabel="step")
+        for colour, (split, style) in enumerate(_SPLITS.items()):
+            points = [(r["step"], r[name]) for r in records if r["split"] == split and r.get(name) is not None]
+            if points:
+                axes.plot(*zip(*points, strict=True), color=f"C{colour}", label=split, **style)
+        axes.grid(alpha=0.3)
+        if index == 0 and axes.lines:
+            axes.legend()
+    return figure
+
+
+class CurvesSink(Sink):
+    """Redraws the picture every few minutes and at the end."""
+
+    def __init__(self, path: epath.Path, history: Sequence[Record]) -> None:
+        self._path, self._history = path, list(history)
+        self._drawn = time.monotonic()
+
+    def on_record(self, record: Record) -> None:
+        self._history.append(record)
+        if time.monotonic() - self._drawn > _REDRAW_SECONDS:
+            self._draw()
+
+    def on_end(self, event: End) -> None:
+        if event.reason != "failed":
+            self._draw()
+
+    def _draw(self) -> None:
+        data = io.BytesIO()
+        plot_curves(self._history).savefig(data, format="png", dpi=90)
+        write_atomically(self._path, data.getvalue())
+        self._drawn = time.monotonic()

@@ -1,0 +1,28 @@
+"""The default language run, and the layer under every other language config.
+
+    python experiments/train_lm.py --config=configs/base.py
+
+It learns Python from the interpreter's own standard library, offline, on a laptop's CPU.
+"""
+
+
+def get_config():
+    return {
+        "dataset": {"type": "python_stdlib", "tokenizer": {"type": "char"}},
+        "model": {
+            "n_layer": 4,
+            "n_embd": 128,
+            "n_head": 4,
+            "mlp_internal_dim_multiplier": 4,
+            "dropout": 0.0,
+            "rotary_embedding": "alibi",
+        },
+        "training": {"block_size": 64, "batch_size": 12, "max_iters": 1000, "eval_frequency": 250},
+        "optimizer": {
+            "learning_rate": 3e-3,
+            "b2": 0.99,
+            "grad_clip_norm": 1.0,
+            "lr_schedule": {"type": "cosine", "warmup_steps": 50},
+        },
+        "generation": {"prompt": "def ", "max_tokens": 400, "temperature": 0.8, "top_k": 20},
+    }

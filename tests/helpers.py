@@ -1,0 +1,75 @@
+import contextlib
+import http.server
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import bdh
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+TEXT = "".join(f"{count} dragons hatch from {count * 7 % 10} eggs.\n" for count in range(120))
+
+TINY = {
+    "dataset": {"type": "text", "text": TEXT},
+    "model": {"n_layer": 1, "n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 2, "dropout": 0.1},
+    "training": {"block_size": 16, "batch_size": 4, "max_iters": 12, "log_frequency": 1, "eval_frequency": 4},
+    "optimizer": {"learning_rate": 0.01, "lr_schedule": {"warmup_steps": 2}},
+    "generation": {"prompt": "3 dragons", "max_tokens": 0},
+    "runtime": {"mesh": {"data": 1, "neuron": 1}},
+}
+
+
+def tiny(changes=None):
+    return bdh.load_config(TINY, changes or {})
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Leaf by leaf, relative to the leaf's largest value."""
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        got, wanted = np.asarray(got), np.asarray(wanted)
+        assert got.shape == wanted.shape
+        assert np.isfinite(got).all()
+        assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max()
+
+
+def assert_identical(actual, expected):
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.asarray(got).tobytes() == np.asarray(wanted).tobytes()
+
+
+def official(prefix="weights/"):
+    with np.load(DATA / "official_bdh.npz") as golden:
+        return {name.removeprefix(prefix): golden[name] for name in golden if name.startswith(prefix)}
+
+
+@contextlib.contextmanager
+def serving(respond):
+    """A server on loopback. `respond(path)` gives (status, headers, body)."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = respond(self.path)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
