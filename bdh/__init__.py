@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from bdh.language.model import BDH, BDHConfig
     from bdh.language.official import from_official
     from bdh.training.events import Sink
+    from bdh.training.gdpo import GDPOConfig, gdpo_advantages, gdpo_loss
     from bdh.training.optimizer import make_optimizer, make_schedule
     from bdh.training.task import Context, Outputs, Task
+    from bdh.vision.saccade.foveation import glimpse
+    from bdh.vision.saccade.pyramid import build_pyramid
 
 _HOMES = {
     "api.configs": ["load_config"],
@@ -26,8 +29,11 @@ _HOMES = {
     "language.model": ["BDH", "BDHConfig"],
     "language.official": ["from_official"],
     "training.events": ["Sink"],
+    "training.gdpo": ["GDPOConfig", "gdpo_advantages", "gdpo_loss"],
     "training.optimizer": ["make_optimizer", "make_schedule"],
     "training.task": ["Context", "Outputs", "Task"],
+    "vision.saccade.foveation": ["glimpse"],
+    "vision.saccade.pyramid": ["build_pyramid"],
 }
 
 __all__ = [
@@ -36,10 +42,15 @@ __all__ = [
     "BDHLayer",
     "Context",
     "Error",
+    "GDPOConfig",
     "Outputs",
     "Sink",
     "Task",
+    "build_pyramid",
     "from_official",
+    "gdpo_advantages",
+    "gdpo_loss",
+    "glimpse",
     "load",
     "load_config",
     "make_optimizer",

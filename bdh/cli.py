@@ -20,6 +20,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "backend": {"help": "auto, cpu, cuda, rocm or tpu"},
     "step": {"help": "latest (the default), best, or a number"},
     **{name: {"help": f"sets generation.{name}"} for name in _SAMPLING},
+    "baselines": {"action": "store_true", "help": "vision: also probe each rollout length, pixels, and no training"},
+    "n_layer": {"type": int, "help": "how many layers the weights were trained with"},
+    "output": {"metavar": "FILE", "help": "the .safetensors file to write"},
     "cases": {"help": "names, with commas between them; the quick ones by default"},
     "repeats": {"type": int, "help": "timed rounds of each case"},
 }
@@ -40,13 +43,23 @@ def _train(flags: argparse.Namespace, kind: str | None = None) -> None:
     runs.train(configs.compose(flags.sources, kind), flags.workdir)
 
 
+def _vision(flags: argparse.Namespace) -> None:
+    """Train a vision model, or resume the run in --workdir."""
+    _train(flags, "vision")
+
+
+def _features(flags: argparse.Namespace) -> None:
+    """Store the teacher's features of a distill config's images."""
+    from bdh.api import preparation
+
+    print(*preparation.write_teacher_features(flags.sources), sep="\n")
+
+
 def _build_vocab(flags: argparse.Namespace) -> None:
     """Tokenize the dataset, write its vocabulary, and exit."""
-    from bdh.api import configs
-    from bdh.language.text.corpus import build_vocabulary
+    from bdh.api import preparation
 
-    config: Any = configs.compose(flags.sources, "language")
-    path, tokenizer = build_vocabulary(config.dataset)
+    path, tokenizer = preparation.write_vocabulary(flags.sources)
     print(f"{tokenizer.vocab_size} tokens: {path}")
 
 
@@ -63,7 +76,21 @@ def _evaluate(flags: argparse.Namespace) -> None:
     """Print a run's metrics over its whole validation split, as JSON."""
     from bdh.api import runs
 
-    print(json.dumps(runs.evaluate(flags.workdir, flags.step or "latest", flags.sources)))
+    print(json.dumps(runs.evaluate(flags.workdir, flags.step or "latest", flags.sources, flags.baselines)))
+
+
+def _import(flags: argparse.Namespace) -> None:
+    """Turn an official .pt or .safetensors file into a run."""
+    from bdh.api import exchange
+
+    print(exchange.import_weights(flags.words[1], flags.n_layer, flags.workdir, flags.sources).path)
+
+
+def _export(flags: argparse.Namespace) -> None:
+    """Write a run's weights as safetensors, under the official names."""
+    from bdh.api import exchange
+
+    print(exchange.export_weights(flags.workdir, flags.step or "latest", flags.output))
 
 
 def _benchmark(flags: argparse.Namespace) -> None:
@@ -75,9 +102,13 @@ def _benchmark(flags: argparse.Namespace) -> None:
 
 _COMMANDS = {
     "train": _Command(_train, (*_CONFIG, "workdir")),
+    "vision": _Command(_vision, (*_CONFIG, "workdir")),
+    "features": _Command(_features, _CONFIG),
     "build-vocab": _Command(_build_vocab, (*_CONFIG, "workdir")),
     "generate": _Command(_generate, (*_CONFIG, "workdir", "step", *_SAMPLING), ("workdir",)),
-    "evaluate": _Command(_evaluate, (*_CONFIG, "workdir", "step"), ("workdir",)),
+    "evaluate": _Command(_evaluate, (*_CONFIG, "workdir", "step", "baselines"), ("workdir",)),
+    "import": _Command(_import, (*_CONFIG, "workdir", "n_layer"), ("workdir",), ("FILE",)),
+    "export": _Command(_export, ("workdir", "step", "output"), ("workdir", "output")),
     "benchmark": _Command(_benchmark, ("backend", "cases", "repeats")),
 }
 

@@ -1,4 +1,4 @@
-"""Streams text from a run: python experiments/generate.py --workdir=DIR --prompt="To be""""
+"""Streams text from a run: python experiments/generate.py --workdir=DIR --prompt=TEXT --max_tokens=N"""
 
 import sys
 

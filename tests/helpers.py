@@ -22,6 +22,21 @@ TINY = {
     "runtime": {"mesh": {"data": 1, "neuron": 1}},
 }
 
+TINY_VISION = {
+    "dataset": {"max_records": 24},
+    "vision": {
+        "image_size": 16,
+        "patch_size": 8,
+        "patch_embed_mode": "linear",
+        "embed_dim": 8,
+        "n_head": 1,
+        "steps": 1,
+    },
+    "training": {"batch_size": 8, "max_iters": 6, "log_frequency": 1},
+    "optimizer": {"type": "adamw", "learning_rate": 0.01, "lr_schedule": {"type": "constant"}},
+    "runtime": {"mesh": {"data": 1, "neuron": 1}},
+}
+
 
 def tiny(changes=None):
     return bdh.load_config(TINY, changes or {})

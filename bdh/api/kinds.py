@@ -13,6 +13,13 @@ from bdh.language.trained import LanguageModel
 from bdh.training.config import RunConfig
 from bdh.training.run_folder import RunFolder
 from bdh.training.task import Task, Variables
+from bdh.vision.config import VisionConfig
+from bdh.vision.objectives.distill import DistillTask
+from bdh.vision.objectives.lejepa import LejepaTask
+from bdh.vision.objectives.mae import MaeTask
+from bdh.vision.saccade.task import SaccadeTask
+from bdh.vision.saccade.trained import SaccadeModel
+from bdh.vision.trained import VisionModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Kind:
 
 
 def _language_task(config: LanguageConfig, origin: RunFolder | None) -> Task:
-    tokenizer = origin and read_tokenizer(origin.path / "vocab.json")
+    tokenizer = read_tokenizer(origin.path / "vocab.json") if origin else None
     return LanguageTask(config, prepare(config.dataset, tokenizer))
 
 
@@ -33,7 +40,20 @@ def _open_language(config: LanguageConfig, folder: RunFolder, variables: Variabl
     return LanguageModel(config, variables, read_tokenizer(folder.path / "vocab.json"), step)
 
 
-KINDS = {"language": Kind(LanguageConfig, "", "model", _language_task, _open_language)}
+def _vision_task(config: VisionConfig, origin: RunFolder | None) -> Task:
+    return {"distill": DistillTask, "lejepa": LejepaTask, "mae": MaeTask, "saccade": SaccadeTask}[config.mode.type](
+        config
+    )
+
+
+def _open_vision(config: VisionConfig, folder: RunFolder, variables: Variables, step: int) -> VisionModel:
+    return (SaccadeModel if config.mode.type == "saccade" else VisionModel)(config, variables, step)
+
+
+KINDS = {
+    "language": Kind(LanguageConfig, "", "model", _language_task, _open_language),
+    "vision": Kind(VisionConfig, "vision", "vision", _vision_task, _open_vision),
+}
 
 
 def kind_named(name: Any) -> Kind:

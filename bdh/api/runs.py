@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from bdh import runtime
 from bdh.api import configs
 from bdh.api.kinds import kind_named
@@ -17,6 +19,8 @@ from bdh.training.events import Record, Sink
 from bdh.training.program import Program
 from bdh.training.run_folder import PathLike, RunFolder
 from bdh.training.task import Task, Variables
+from bdh.vision.probes import probe_metrics
+from bdh.vision.task import VisionTask
 
 _CUSTOM = "custom"
 
@@ -93,7 +97,7 @@ def _open(folder: RunFolder, which: Which, sources: Sequence[Any] = ()) -> Any:
         return kind_named(config.kind).open(config, folder, variables, step)
 
 
-def evaluate(workdir: PathLike, which: Which, sources: Sequence[Any] = ()) -> Record:
+def evaluate(workdir: PathLike, which: Which, sources: Sequence[Any] = (), baselines: bool = False) -> Record:
     """A run's metrics on its validation split, or on the data that `sources` name."""
     folder = RunFolder(workdir)
     if folder.identity().task == _CUSTOM:
@@ -102,6 +106,13 @@ def evaluate(workdir: PathLike, which: Which, sources: Sequence[Any] = ()) -> Re
     devices = runtime.start(config.runtime)
     with runtime.placed(config.runtime, devices):
         variables, step = checkpoints.load_variables(folder.checkpoints, which)
-        program = Program(kind_named(config.kind).make_task(config, folder), config, devices)
+        kind = kind_named(config.kind)
+        task = kind.make_task(config, folder)
+        program = Program(task, config, devices)
         fitted = checkpoints.fit_variables(variables, program.abstract_state.variables, folder.path)
-        return run.evaluate(program, fitted, step)
+        if len(jax.tree.leaves(fitted)) != len(jax.tree.leaves(program.abstract_state.variables)):
+            raise Error(f"{folder.path} lacks weights that this config needs; evaluate it with its own model options")
+        record = run.evaluate(program, fitted, step)
+        if isinstance(task, VisionTask):
+            record |= probe_metrics(task, kind.open(config, folder, variables, step), baselines)
+        return record

@@ -27,11 +27,18 @@ class Shape(NamedTuple):
         }
 
 
+class Sight(NamedTuple):
+    side: int
+    levels: int = 4
+    size: int = 16
+    gazes: int = 256
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """`contenders` names functions in `workloads.py`. The first is ours, and is compared with the others."""
 
-    shape: Shape
+    shape: Shape | Sight
     contenders: tuple[str, ...]
     unit: str = "tokens"
     default: bool = True
@@ -49,4 +56,6 @@ CASES = {
     "long": Case(_SMALL._replace(rows=1, length=4096), ("tuned", *_TORCH), default=False),
     "longer": Case(_SMALL._replace(rows=1, length=40960), ("tuned",), default=False),
     "decode": Case(_SMALL._replace(rows=1), ("recurrent", "torch_decode")),
+    "glimpses": Case(Sight(224), ("gather", "map_coordinates"), "glimpses"),
+    "glimpses_large": Case(Sight(1792), ("gather", "map_coordinates"), "glimpses", default=False),
 }

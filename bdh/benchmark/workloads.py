@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bdh.benchmark.cases import DROPOUT, VOCABULARY, Shape
+from bdh.benchmark.cases import DROPOUT, VOCABULARY, Shape, Sight
 
 Work = Callable[[], int]
 
@@ -75,6 +75,18 @@ def recurrent(shape: Shape, backend: str) -> Work:
         variables, prompt.tolist(), GenerationConfig(max_tokens=-1, top_k=3)
     )
     return lambda: next(bursts).size
+
+
+def _glimpses(sight: Sight, backend: str, direct: bool) -> Work:
+    from bdh.benchmark import glimpses
+    from bdh.vision.saccade.foveation import glimpse
+
+    start_jax(backend)
+    return glimpses.looking(glimpses.direct_glimpse if direct else glimpse, sight)
+
+
+gather = functools.partial(_glimpses, direct=False)
+map_coordinates = functools.partial(_glimpses, direct=True)
 
 
 def _torch_setup(shape: Shape, backend: str) -> tuple[Any, Any, Callable[[], Any]]:

@@ -6,7 +6,7 @@ import functools
 import math
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from bdh.config.values import coerce
 from bdh.errors import Error
@@ -67,7 +67,7 @@ class Options:
     restarts_with_type: ClassVar[bool] = False  # whether a layer that changes `type` empties the table
 
     def __post_init__(self) -> None:
-        for field in fields(type(self)).values():
+        for field in fields(cast(Any, type(self))).values():
             key = self.prefix + field.name
             value = getattr(self, field.name)
             value = build(field.type, value) if field.is_table else coerce(value, field.type, key)
@@ -89,7 +89,7 @@ class Options:
 
 
 @functools.cache
-def fields(schema: type) -> dict[str, Field]:
+def fields(schema: Any) -> dict[str, Field]:
     hints = typing.get_type_hints(schema)
     found = {}
     for field in dataclasses.fields(schema):
@@ -136,7 +136,7 @@ def build(schema: type[T], values: Any) -> T:
     if mapping is None:
         raise Error(f"{schema.prefix.rstrip('.') or 'a config'} must be a table, not {values!r}")
     for name in mapping:
-        if name not in fields(schema):
+        if name not in fields(cast(Any, schema)):
             raise unknown_key(schema.prefix + name, schema, schema.prefix)
     return schema(**mapping)
 

@@ -18,11 +18,17 @@ def layer_norm(x: Array) -> Array:
 
 def einsum(formula: str, a: Array, b: Array, dtype: jnp.dtype) -> Array:
     """A product whose operands are rounded to `dtype` and whose result is float32."""
-    # Accelerators round float32 operands unless told not to.
-    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-    return jnp.einsum(
-        formula, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32
-    )
+
+    def in_float32(a: Array, b: Array) -> Array:  # accelerators round float32 operands unless told not to
+        return jnp.einsum(formula, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
+
+    def natively(a: Array, b: Array) -> Array:
+        return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
+
+    if dtype == jnp.float32:
+        return in_float32(a, b)
+    # XLA's CPU backend lacks some bfloat16 products; widening the rounded operands gives the same values.
+    return jax.lax.platform_dependent(a.astype(dtype), b.astype(dtype), cpu=in_float32, default=natively)
 
 
 def current_device() -> jax.Device:

@@ -1,6 +1,7 @@
 """The BDH language model: an embedding, the shared layer `n_layer` times, and a readout."""
 
 import dataclasses
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ class BDHConfig(Options):
             raise Error(f"model.alibi_slopes has {len(self.alibi_slopes)} values, but model.n_head is {self.n_head}")
 
 
-def _layer(config: BDHConfig, **placement: None) -> BDHLayer:
+def _layer(config: BDHConfig, **placement: Any) -> BDHLayer:
     shared = {name: value for name, value in dataclasses.asdict(config).items() if name != "vocab_size"}
     return BDHLayer(**shared, **placement)
 
@@ -88,16 +89,14 @@ class BDH(nn.Module):
         v, state = self.features(tokens, state, mask=mask, reset=reset, train=train, rows=rows)
         return self.readout(v), state
 
-    def features(
-        self, tokens: Array, state: State | None = None, **options: Array | bool | None
-    ) -> tuple[Array, State]:
+    def features(self, tokens: Array, state: State | None = None, **options: Any) -> tuple[Array, State]:
         """As a call, but stops at v (B, T, d), before the readout."""
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise Error(f"tokens must be integers of shape (rows, length), not {tokens.dtype} {tokens.shape}")
         if options.get("mask") is not None and jnp.shape(options["mask"]) == tokens.shape:
             tokens = jnp.where(jnp.asarray(options["mask"], bool), tokens, 0)  # padding may hold any id
-        v, state = self.layer(layer_norm(jnp.take(self.embed, tokens, axis=0)), state, **options)  # type: ignore[arg-type]
+        v, state = self.layer(layer_norm(jnp.take(self.embed, tokens, axis=0)), state, **options)
         assert state is not None
         return v, state
 

@@ -93,11 +93,11 @@ class CharTokenizer(Tokenizer):
                 self.chars += strangers
                 ids = self._ids.take(points)
             else:
-                self._report(strangers)
-                ids[ids < 0] = self.unk
+                ids[ids < 0] = self._unknown(strangers)
         return ids, [len(piece) for piece in pieces]
 
-    def _report(self, strangers: list[str]) -> None:
+    def _unknown(self, strangers: list[str]) -> int:
+        """The id for characters outside the vocabulary, with a warning for each new one."""
         if self.unk is None:
             raise Error(
                 f"the characters {''.join(strangers[:20])!r} are not in the vocabulary, which has no unknown token; "
@@ -106,6 +106,7 @@ class CharTokenizer(Tokenizer):
         if new := "".join(char for char in strangers if char not in self._reported):
             logger.warning("The characters %r are not in the vocabulary and become the unknown token", new[:20])
             self._reported.update(new)
+        return self.unk
 
     def encode(self, text: str) -> np.ndarray:
         self._reported.clear()
@@ -132,7 +133,6 @@ class ByteTokenizer(Tokenizer):
 
     def __init__(self, add_special_tokens: bool = False) -> None:
         self.unused = (256, 257, 258) if add_special_tokens else ()
-        self.bos, self.eos, self.pad = self.unused or (None, None, None)
         self.vocab_size = 256 + len(self.unused)
 
     def encode_pieces(self, pieces: Sequence[str]) -> tuple[np.ndarray, Sequence[int]]:
@@ -194,7 +194,14 @@ class PretrainedTokenizer(Tokenizer):
 def read_tokenizer(path: Any) -> Tokenizer:
     """Opens a vocab.json, ours or burn_dragon's, or a tokenizer.json."""
     try:
-        values = json.loads(path.read_bytes())
+        return parse_tokenizer(path.read_bytes(), path)
+    except OSError as error:
+        raise Error(f"{path} cannot be read: {error.strerror}") from error
+
+
+def parse_tokenizer(text: str | bytes, path: Any) -> Tokenizer:
+    try:
+        values = json.loads(text)
         if "model" in values:
             return PretrainedTokenizer(values)
         if values.get("type") == "pretrained":

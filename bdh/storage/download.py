@@ -4,15 +4,17 @@ import contextlib
 import hashlib
 import http.client
 import logging
+import re
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import rich.console
 import rich.progress
 
 from bdh.errors import Error, first_line
-from bdh.storage.files import staged
+from bdh.storage.files import cache_folder, staged, stamp, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +72,24 @@ def hub_errors(what: str) -> Iterator[None]:
         ) from error
 
 
+def hub_file(repo_id: str, filename: str, **options: Any) -> Path:
+    """A file from the hub's cache. The client checks only sizes, so large files' checksums are checked here."""
+    import huggingface_hub
+
+    path = Path(huggingface_hub.hf_hub_download(repo_id, filename, **options))
+    blob = path.resolve()  # the cache names a large file after its SHA-256
+    receipt = cache_folder() / "verified" / stamp([blob])
+    if re.fullmatch("[0-9a-f]{64}", blob.name) and not receipt.exists():
+        with blob.open("rb") as file:
+            intact = hashlib.file_digest(file, "sha256").hexdigest() == blob.name
+        if not intact:
+            blob.unlink()
+            path.unlink(missing_ok=True)
+            raise Error(f"the download of {repo_id}/{filename} has the wrong checksum; run again to fetch it anew")
+        write_atomically(receipt, "")
+    return path
+
+
 def model_file(name: str, filename: str) -> Path:
     """A file of a pretrained model, from the folder `name` or else the hub repository `name`."""
     folder = Path(name).expanduser()
@@ -79,7 +99,5 @@ def model_file(name: str, filename: str) -> Path:
         return folder / filename
     if folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise Error(f"{name} is neither a folder nor a Hugging Face name such as owner/model")
-    import huggingface_hub
-
     with hub_errors(f"{name}/{filename}"):
-        return Path(huggingface_hub.hf_hub_download(name, filename))
+        return hub_file(name, filename)

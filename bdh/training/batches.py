@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import grain
 
 # Threads, not processes: a worker that imports JAX takes accelerator memory.
-_READ = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+_THREADS = min(os.cpu_count() or 1, 16)
+_READ = grain.ReadOptions(num_threads=_THREADS, prefetch_buffer_size=_THREADS + 2)
 
 
 @contextlib.contextmanager

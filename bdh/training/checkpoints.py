@@ -5,10 +5,11 @@ A checkpoint has two flat trees: `variables`, which is all that using a model ne
 loop's `Progress`.
 """
 
+import contextlib
 import dataclasses
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -128,6 +129,34 @@ def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
     return _newest_whole(folder, steps, read)
 
 
+def _start_saving(folder: epath.Path, items: dict[str, Any], progress: Progress) -> Any:
+    notes = {
+        "format_version": FORMAT_VERSION,
+        "checksums": _checksum_values(items),
+        "progress": dataclasses.asdict(progress),
+    }
+    with _reporting_failure(folder):
+        return ocp.save_checkpointables_async(folder / str(progress.step), items, custom_metadata=notes)
+
+
+@contextlib.contextmanager
+def _reporting_failure(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Error(
+            f"cannot write a checkpoint to {folder}: {first_line(error)}\n"
+            "Earlier checkpoints are whole. Free some space or fix the permissions, then run the same command."
+        ) from error
+
+
+def save_variables(folder: epath.Path, variables: Variables) -> None:
+    """A checkpoint at step 0 without training state, for weights that come from elsewhere."""
+    response = _start_saving(folder, {"variables": _flatten(variables)}, Progress())
+    with _reporting_failure(folder):
+        response.result()
+
+
 def fit_variables(stored: Variables, abstract: Variables, origin: Any) -> Variables:
     """`abstract`'s tree filled from `stored` wherever that has the same name, and None elsewhere."""
     have = _flatten(stored)
@@ -176,33 +205,15 @@ class Checkpointer:
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the arrays have left the devices, so that the next step may take their buffers."""
         self.wait()
-        items = _items(state)
-        notes = {
-            "format_version": FORMAT_VERSION,
-            "checksums": _checksum_values(items),
-            "progress": dataclasses.asdict(progress),
-        }
-        try:
-            response = ocp.save_checkpointables_async(self._folder / str(progress.step), items, custom_metadata=notes)
-        except Exception as error:
-            raise self._failure(error) from error
-        self._pending = response, dataclasses.replace(progress)
+        self._pending = _start_saving(self._folder, _items(state), progress), dataclasses.replace(progress)
 
     def wait(self) -> None:
         if self._pending is None:
             return
         (response, progress), self._pending = self._pending, None
-        try:
+        with _reporting_failure(self._folder):
             response.result()
             self._prune(progress.best_step)
-        except Exception as error:
-            raise self._failure(error) from error
-
-    def _failure(self, error: Exception) -> Error:
-        return Error(
-            f"cannot write a checkpoint to {self._folder}: {first_line(error)}\n"
-            "Earlier checkpoints are whole. Free some space or fix the permissions, then run the same command."
-        )
 
     def _prune(self, best: int | None) -> None:
         for step in saved_steps(self._folder)[: -self._keep_latest]:

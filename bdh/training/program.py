@@ -30,6 +30,7 @@ class Program:
         if not examples:
             raise Error(f"{type(task).__name__}.train_data() is empty")
         self.task, self.config = task, config
+        self.seed = np.uint32(config.seed)  # an argument, so that all seeds share compiled programs
         self.steps_per_epoch = math.ceil(examples / training.batch_size)
         self.total_steps = training.epochs * self.steps_per_epoch if training.epochs else training.max_iters
         rows = training.batch_size // training.grad_accum_steps
@@ -42,8 +43,8 @@ class Program:
         self.rate = optimizer.make_schedule(options, self.total_steps, task.width)
         tx = optimizer.chain(options, self.rate, task.optimizer_labels)
 
-        initial = jax.jit(functools.partial(step.initial_state, task, tx, config.seed, training.batch_size))
-        shapes = initial.eval_shape()
+        initial = jax.jit(functools.partial(step.initial_state, task, tx, training.batch_size))
+        shapes = initial.eval_shape(self.seed)
         shardings = jax.tree.map_with_path(self._sharding, shapes)
         self.abstract_state: TrainState = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes, shardings
@@ -51,14 +52,13 @@ class Program:
         whole = NamedSharding(self.mesh, PartitionSpec())
         self.frozen = jax.device_put(task.frozen(), whole)
         self._initial = jax.jit(initial, out_shardings=shardings)
-        self._valid = jax.jit(functools.partial(step.valid_step, task=task, seed=config.seed), static_argnames="split")
+        self._valid = jax.jit(functools.partial(step.valid_step, task=task), static_argnames="split")
         self.step = jax.jit(
             functools.partial(
                 step.train_step,
                 task=task,
                 tx=tx,
                 rate=self.rate,
-                seed=config.seed,
                 split=self._split(training.batch_size),
             ),
             donate_argnums=0,
@@ -96,18 +96,20 @@ class Program:
 
     def initial_state(self) -> TrainState:
         with jax.set_mesh(self.mesh):
-            return self._initial()
+            return self._initial(self.seed)
 
     def train(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """Queues one step. It takes over the buffers of `state`."""
         with jax.set_mesh(self.mesh):
-            return self.step(state, self.frozen, self.place(batch))
+            return self.step(state, self.frozen, self.place(batch), self.seed)
 
     def validate(self, variables: Variables, batch: Any, at_step: int, index: int) -> Metrics:
         split = self._split(len(jax.tree.leaves(batch)[0]))
         with jax.set_mesh(self.mesh):
             everything = {**self.frozen, **variables}
-            return self._valid(everything, self.place(batch), np.int32(at_step), np.int32(index), split=split)
+            return self._valid(
+                everything, self.place(batch), np.int32(at_step), np.int32(index), self.seed, split=split
+            )
 
 
 @contextlib.contextmanager

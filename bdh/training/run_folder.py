@@ -22,6 +22,8 @@ from bdh.training.events import Record
 
 PathLike = str | os.PathLike[str]
 
+IMPORTED = "imported"  # stands for the data of a run whose weights were trained elsewhere
+
 _LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
@@ -92,9 +94,11 @@ class RunFolder:
             if not all(is_stray(entry.name) for entry in self.path.iterdir()):
                 raise Error(f"{self.path} has files but is not a run folder; choose a new or empty --workdir")
             return
-        self.identity()
+        identity = self.identity()
         if not self.has_checkpoint():
             return
+        if identity.data == IMPORTED:
+            raise self._refusal("it holds imported weights, and no optimizer state")
         stored = self.stored_config()
         if stored.get("kind") != config.kind:
             raise self._refusal(f"it is a {stored.get('kind')} run")

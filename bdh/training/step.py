@@ -47,11 +47,11 @@ class Split(NamedTuple):
         return by_device.swapaxes(0, 1).reshape(-1, *leaf.shape[2:])
 
 
-def _key(seed: int, stream: int, index: Array | int = 0) -> Array:
+def _key(seed: Array, stream: int, index: Array | int = 0) -> Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), index)
 
 
-def initial_state(task: Task, tx: optax.GradientTransformation, seed: int, batch_size: int) -> TrainState:
+def initial_state(task: Task, tx: optax.GradientTransformation, batch_size: int, seed: Array) -> TrainState:
     variables = dict(task.init(_key(seed, _INIT)))
     if "params" not in variables:
         raise Error(f'{type(task).__name__}.init must return a dict with the trained arrays under "params"')
@@ -83,7 +83,7 @@ def _gradients(
     task: Task, state: TrainState, frozen: Variables, batch: Any, key: Array, split: Split
 ) -> tuple[Any, Metrics, Any, Variables]:
     """The gradient of the batch's mean loss, its metrics, the next carry and the untrained variables."""
-    others = {name: value for name, value in state.variables.items() if name != "params"}
+    others: Variables = {name: value for name, value in state.variables.items() if name != "params"}
     pieces = (batch, jnp.arange(len(jax.tree.leaves(batch)[0])), state.carry)
 
     def loss(params: Any, others: Variables, piece: Any) -> tuple[Array, tuple[Metrics, Any, Variables]]:
@@ -112,11 +112,11 @@ def train_step(
     state: TrainState,
     frozen: Variables,
     batch: Any,
+    seed: Array,
     *,
     task: Task,
     tx: optax.GradientTransformation,
     rate: optax.Schedule,
-    seed: int,
     split: Split,
 ) -> tuple[TrainState, Metrics]:
     """Consumes a batch. Anything non-finite leaves weights and optimizer as they were, and resets the carry."""
@@ -141,7 +141,7 @@ def train_step(
 
 
 def valid_step(
-    variables: Variables, batch: Any, step: Array, index: Array, *, task: Task, seed: int, split: Split
+    variables: Variables, batch: Any, step: Array, index: Array, seed: Array, *, task: Task, split: Split
 ) -> Metrics:
     def measure(piece: Any) -> Metrics:
         batch, rows = piece

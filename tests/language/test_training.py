@@ -4,13 +4,14 @@ import shutil
 import signal
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import bdh
 from bdh.api.runs import evaluate
 from bdh.language import loss
-from tests.helpers import TEXT, assert_close, assert_identical, tiny
+from tests.helpers import TEXT, TINY, assert_close, assert_identical, tiny
 from tests.training.test_loop import Signal
 
 
@@ -52,7 +53,7 @@ def test_the_last_validation_covers_every_token_once():
     assert final["bits_per_byte"] == pytest.approx(expected / math.log(2), rel=1e-5)
     assert final["perplexity"] == pytest.approx(math.exp(expected), rel=1e-5)
     assert final["second_half_loss"] == pytest.approx(np.concatenate([each[8:] for each in windows]).mean(), rel=1e-5)
-    assert evaluate("run", "latest") == {**final, "split": "eval"}
+    assert evaluate("run", "latest", [{"runtime": TINY["runtime"]}]) == {**final, "split": "eval"}
 
 
 def test_data_is_known_by_content_not_by_path():
@@ -79,8 +80,6 @@ def test_fine_tuning_keeps_the_model_and_the_vocabulary():
 
 
 def test_a_large_vocabulary_never_holds_all_logits(monkeypatch):
-    import jax
-
     rng = np.random.default_rng(0)
     head, v, targets = rng.normal(size=(4, 500)), rng.normal(size=(2, 203, 4)), rng.integers(500, size=(2, 203))
 

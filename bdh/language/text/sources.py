@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from bdh.errors import Error
 from bdh.language.text.config import DatasetConfig
-from bdh.storage.download import download, hub_errors
+from bdh.storage.download import download, hub_errors, hub_file
 from bdh.storage.files import cache_folder, digest, files_under, is_stray
 
 logger = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def _with_preset(config: DatasetConfig) -> DatasetConfig:
 def _from_hub(config: DatasetConfig) -> Source:
     import huggingface_hub as hub
 
-    repository = {"repo_id": config.repo_id, "repo_type": "dataset", "revision": config.revision}
+    repository: dict[str, Any] = {"repo_id": config.repo_id, "repo_type": "dataset", "revision": config.revision}
     cache = cache_folder(config.cache_dir) / "hub" if config.cache_dir else None
 
     def listing() -> list[str]:
@@ -130,7 +130,7 @@ def _from_hub(config: DatasetConfig) -> Source:
             if not found:
                 raise Error(f"{config.repo_id} has no file that matches {pattern}; it has {', '.join(listing()[:20])}")
             names += found
-        return [Path(hub.hf_hub_download(filename=name, cache_dir=cache, **repository)) for name in names]
+        return [hub_file(filename=name, cache_dir=cache, **repository) for name in names]
 
     with hub_errors(str(config.repo_id)):
         return _without_overlap(fetch(config.train_files or ["train.jsonl"]), fetch(config.validation_files), config)

@@ -11,7 +11,7 @@ from etils import epath
 from bdh.storage.files import write_atomically
 from bdh.training.events import End, Record, Sink
 
-_SPLITS = {"train": {"linewidth": 1}, "valid": {"marker": "o", "markersize": 3}}
+_SPLITS: dict[str, dict[str, Any]] = {"train": {"linewidth": 1}, "valid": {"marker": "o", "markersize": 3}}
 _NOT_DRAWN = ("step", "split", "epoch", "skipped", "perplexity", "bits_per_byte")  # labels, or the loss again
 _REDRAW_SECONDS = 300
 _COLUMNS = 3

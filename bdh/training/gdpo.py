@@ -1,0 +1,140 @@
+"""GDPO (arXiv 2601.05242): group-relative policy optimization that normalizes each reward on its own."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Options, option, table
+from bdh.errors import Error
+
+logger = logging.getLogger(__name__)
+
+_LARGEST = 1e30  # rewards are clipped to this, which leaves room to add and subtract them
+
+
+@dataclasses.dataclass(frozen=True)
+class HardGate(Options):
+    prefix = "mode.gdpo.hard_gate."
+
+    type: Literal["off", "fixed", "percentile"] = option("percentile", "What hard must reach for easy to count.")
+    threshold: float = option(0.0, "The fixed bar.", only=("fixed",))
+    quantile: float = option(0.5, "The bar within each group.", PROBABILITY, only=("percentile",))
+
+    def __str__(self) -> str:
+        fixed, percentile = f"fixed(threshold={self.threshold:.4f})", f"percentile(quantile={self.quantile:.3f})"
+        return {"off": "off", "fixed": fixed, "percentile": percentile}[self.type]
+
+
+@dataclasses.dataclass(frozen=True)
+class GDPOConfig(Options):
+    """The `mode.gdpo` table. `hard_gate` takes a dict, such as {"type": "fixed", "threshold": 0.25}."""
+
+    prefix = "mode.gdpo."
+
+    enabled: bool = option(False, "Whether the saccade model trains its gaze so.")
+    group_size: int = option(1, "Rollouts of each image.", POSITIVE)
+    hard_weight: float = option(1.0, "Of the hard reward's advantage.", NON_NEGATIVE)
+    easy_weight: float = option(1.0, "Of the easy reward's.", NON_NEGATIVE)
+    policy_weight: float = option(1.0, "Of the policy loss.", NON_NEGATIVE)
+    policy_clip_range: float = option(0.2, "The ratio is clipped to 1 ± this; 0 gives plain REINFORCE.", NON_NEGATIVE)
+    norm_epsilon: float = option(1e-6, "Added to each variance.", NON_NEGATIVE)
+    decoupled: bool = option(True, "False sums the raw rewards before one normalization, as GRPO does.")
+    hard_gate: HardGate = table(HardGate)
+
+    def validate(self) -> None:
+        if self.enabled and self.group_size == 1:
+            logger.warning(
+                "GDPO is enabled with a group_size of 1, whose advantage is always 0; the policy will not learn"
+            )
+
+
+def _harmless(rewards: ArrayLike) -> Array:
+    """NaN and −∞ become the group's worst finite reward, and +∞ its best."""
+    rewards = jax.lax.stop_gradient(jnp.asarray(rewards, jnp.float32))
+    finite, clipped = jnp.isfinite(rewards), jnp.clip(rewards, -_LARGEST, _LARGEST)
+    worst = jnp.min(clipped, -1, keepdims=True, where=finite, initial=_LARGEST)
+    best = jnp.max(clipped, -1, keepdims=True, where=finite, initial=-_LARGEST)
+    stand_in = jnp.where(finite.any(-1, keepdims=True), jnp.where(rewards > 0, best, worst), 0)
+    return jnp.where(finite, clipped, stand_in)
+
+
+def _normalize(x: Array, axis: int | None, epsilon: float) -> Array:
+    """(x − mean)/√(variance + ε), exactly 0 where x is constant, and without overflow."""
+    x -= x.min(axis, keepdims=True)
+    scale = jnp.maximum(x.max(axis, keepdims=True), 1)
+    centred = x / scale - jnp.mean(x / scale, axis, keepdims=True)
+    variance = jnp.mean(centred * centred, axis, keepdims=True) + epsilon / scale / scale
+    return jnp.where(variance > 0, centred * jax.lax.rsqrt(variance), 0)
+
+
+def passes_gate(hard: ArrayLike, gate: HardGate) -> Array:
+    """(B, G), true where the easy reward counts."""
+    hard = _harmless(hard)
+    if gate.type == "off":
+        return jnp.ones(hard.shape, bool)
+    if gate.type == "fixed":
+        return hard >= gate.threshold
+    # Nothing lies between two neighbours in rank, so reaching the interpolated quantile is reaching the upper one.
+    rank = int(np.ceil(gate.quantile * (hard.shape[-1] - 1) - 1e-9))
+    return hard >= jnp.sort(hard, -1)[:, rank, None]
+
+
+def gdpo_advantages(hard: ArrayLike, easy: ArrayLike, config: GDPOConfig) -> Array:
+    """Detached advantages (batch, group) from two rewards of that shape. `easy` should be non-negative.
+
+    >>> advantages = gdpo_advantages([[0, 2, 4, 6]], [[1, 2, 3, 4]], GDPOConfig(group_size=4))
+    >>> [round(value, 4) for value in advantages[0].tolist()]
+    [-1.1789, -0.7248, 0.5826, 1.3211]
+    """
+    hard, easy = jnp.asarray(hard, jnp.float32), jnp.asarray(easy, jnp.float32)
+    if hard.ndim != 2 or hard.shape != easy.shape or not hard.size:
+        raise Error(f"hard and easy must have one shape (batch, group), not {hard.shape} and {easy.shape}")
+    easy = jnp.where(passes_gate(hard, config.hard_gate), _harmless(easy), 0)
+    hard, epsilon = _harmless(hard), config.norm_epsilon
+    if not config.decoupled:
+        return _normalize(config.hard_weight * hard + config.easy_weight * easy, -1, epsilon)
+    mixed = config.hard_weight * _normalize(hard, -1, epsilon) + config.easy_weight * _normalize(easy, -1, epsilon)
+    return _normalize(mixed, None, epsilon)
+
+
+def _ratio(new: ArrayLike, old: ArrayLike) -> Array:
+    change = jnp.asarray(new, jnp.float32) - jax.lax.stop_gradient(jnp.asarray(old, jnp.float32))
+    return jnp.exp(jnp.clip(jnp.where(jnp.isnan(change), 0, change), -20, 20))
+
+
+def gdpo_loss(log_prob: ArrayLike, old_log_prob: ArrayLike, advantages: ArrayLike, config: GDPOConfig) -> Array:
+    """The clipped policy loss. `log_prob` must score a detached action, or its gradient is zero.
+
+    >>> round(float(gdpo_loss(0.3, 0.0, 1.0, GDPOConfig())), 4)
+    -1.2
+    """
+    advantages, reach = jax.lax.stop_gradient(jnp.asarray(advantages, jnp.float32)), config.policy_clip_range
+    if reach == 0:
+        log_prob = jnp.asarray(log_prob, jnp.float32)
+        return -config.policy_weight * jnp.mean(jnp.where(jnp.isfinite(log_prob), log_prob, 0) * advantages)
+    ratio = _ratio(log_prob, old_log_prob)
+    return (
+        -config.policy_weight
+        * jnp.minimum(ratio * advantages, jnp.clip(ratio, 1 - reach, 1 + reach) * advantages).mean()
+    )
+
+
+def policy_metrics(
+    hard: Array, easy: Array, advantages: Array, log_prob: Array, old_log_prob: Array, config: GDPOConfig
+) -> Mapping[str, Any]:
+    return {
+        "hard_reward": hard.mean(),
+        "easy_reward": easy.mean(),
+        "gate_pass_rate": passes_gate(hard, config.hard_gate).mean(),
+        "advantage_size": jnp.abs(advantages).mean(),
+        "advantage_spread": advantages.std(),
+        "log_prob": log_prob.mean(),
+        "ratio_clip_rate": jnp.mean(jnp.abs(_ratio(log_prob, old_log_prob) - 1) > (config.policy_clip_range or np.inf)),
+    }

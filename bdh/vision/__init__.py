@@ -1,0 +1,1 @@
+"""Vision models: the recurrent encoder, images, objectives, and foveated saccades."""

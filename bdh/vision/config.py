@@ -1,0 +1,124 @@
+"""The whole config of a vision run."""
+
+import dataclasses
+from typing import Literal
+
+from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Check, Options, option, table
+from bdh.errors import Error
+from bdh.training.config import RunConfig, TrainingConfig
+from bdh.training.gdpo import GDPOConfig
+from bdh.vision.augment import SCALE, AugmentConfig
+from bdh.vision.data.config import ImagesConfig
+from bdh.vision.data.decoding import Framing
+from bdh.vision.encoder import EncoderConfig
+from bdh.vision.objectives.losses import DistillLossConfig
+from bdh.vision.saccade.foveation import Warp
+from bdh.vision.saccade.pyramid import PyramidMode
+from bdh.vision.teacher import TeacherConfig
+
+_LEJEPA = ("lejepa",)
+_SACCADE = ("saccade",)
+_SIGREG = ("lejepa", "saccade")
+_MASKING = ("mae", "lejepa")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModeConfig(Options):
+    prefix = "mode."
+
+    type: Literal["distill", "lejepa", "mae", "saccade"] = option("mae", "The objective.")
+    teacher: TeacherConfig = table(TeacherConfig, only=("distill",))
+    loss: DistillLossConfig = table(DistillLossConfig, only=("distill",))
+    views: int = option(2, "Global views of each image; in saccade, rollouts.", POSITIVE, only=_SIGREG)
+    local_views: int = option(0, "Smaller views beside them.", NON_NEGATIVE, only=_LEJEPA)
+    local_size: int = option(96, "The side of a local view.", POSITIVE, only=_LEJEPA)
+    local_min_scale: float = option(0.05, "The smallest share of the area in a local view.", SCALE, only=_LEJEPA)
+    local_max_scale: float = option(0.3, "The largest.", SCALE, only=_LEJEPA)
+    sigreg_weight: float = option(0.02, "λ: the share of SIGReg in the loss.", PROBABILITY, only=_SIGREG)
+    sigreg_directions: int = option(256, "Random directions a step.", POSITIVE, only=_SIGREG)
+    recon_weight: float = option(0.0, "Adds this much of the mae loss.", NON_NEGATIVE, only=_LEJEPA)
+    mask_ratio: float = option(
+        0.75, "The probability that a patch is masked.", Check(lambda x: 0 < x < 1, "in (0, 1)"), only=_MASKING
+    )
+    cross_view: bool = option(False, "A second, overlapping crop is visible as context (CroCo).", only=("mae",))
+    num_glimpses: int = option(4, "Glimpses of each eye.", POSITIVE, only=_SACCADE)
+    num_eyes: int = option(1, "Eyes, which share weights and the canvas.", POSITIVE, only=_SACCADE)
+    inner_steps: int = option(2, "Rounds of the layer a glimpse.", POSITIVE, only=_SACCADE)
+    glimpse_size: int = option(16, "Samples a side.", POSITIVE, only=_SACCADE)
+    glimpse_patch_size: int = option(4, "Samples a side of one token.", POSITIVE, only=_SACCADE)
+    pyramid_levels: int = option(4, "Levels, the image included.", POSITIVE, only=_SACCADE)
+    pyramid_mode: PyramidMode = option("stacked", "The kind of pyramid.", only=_SACCADE)
+    warp: Warp = option("warped", "How samples are spaced.", only=_SACCADE)
+    subsamples: int = option(1, "Samples a side within a stretched pixel.", POSITIVE, only=_SACCADE)
+    fovea_radius_scale: float = option(2.0, "A glimpse's radius over its sigma.", POSITIVE, only=_SACCADE)
+    gaze: Literal["learned", "random", "fixed"] = option("learned", "The other two are baselines.", only=_SACCADE)
+    gaze_noise: float = option(0.1, "The initial deviation of the noise on an action.", POSITIVE, only=_SACCADE)
+    detach_policy_from_recon: bool = option(False, "No gradient passes through the sampler.", only=_SACCADE)
+    backprop_glimpses: int = option(0, "Cut gradients every this many glimpses; 0 never.", NON_NEGATIVE, only=_SACCADE)
+    classify_weight: float = option(0.0, "Adds this much cross-entropy to the error.", NON_NEGATIVE, only=_SACCADE)
+    lejepa_weight: float = option(0.0, "Adds this much LeJEPA among an image's rollouts.", NON_NEGATIVE, only=_SACCADE)
+    reward_scale: float = option(100.0, "Lifts rewards well above √norm_epsilon.", POSITIVE, only=_SACCADE)
+    policy_updates: int = option(1, "Steps on each batch's rollouts; the clip acts from 2.", POSITIVE, only=_SACCADE)
+    gdpo: GDPOConfig = table(GDPOConfig, only=_SACCADE)
+
+    @property
+    def uses_gdpo(self) -> bool:
+        return self.gdpo.enabled and self.gaze == "learned"
+
+    def validate(self) -> None:
+        if self.glimpse_size % self.glimpse_patch_size:
+            raise Error("mode.glimpse_patch_size must divide mode.glimpse_size")
+        if self.detach_policy_from_recon and self.gaze == "learned" and not self.gdpo.enabled:
+            raise Error("mode.detach_policy_from_recon leaves the gaze to GDPO, so it needs mode.gdpo.enabled")
+        if self.views + self.local_views < 2:
+            raise Error("mode.views and mode.local_views must add up to at least 2")
+        if self.local_min_scale > self.local_max_scale:
+            raise Error("mode.local_min_scale must not exceed mode.local_max_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class VisionTrainingConfig(TrainingConfig):
+    rollout_min_steps: int | None = option(
+        None, "The fewest steps a batch may draw; vision.steps by default.", POSITIVE
+    )
+    rollout_max_steps: int | None = option(None, "The most, and validation's; vision.steps by default.", POSITIVE)
+    rollout_backprop_steps: int = option(0, "Only this many last steps carry gradient; 0 means all.", NON_NEGATIVE)
+
+
+@dataclasses.dataclass(frozen=True)
+class VisionConfig(RunConfig):
+    training: VisionTrainingConfig = table(VisionTrainingConfig)
+    dataset: ImagesConfig = table(ImagesConfig, free=True)  # a run knows its data by content
+    vision: EncoderConfig = table(EncoderConfig)
+    augment: AugmentConfig = table(AugmentConfig)
+    mode: ModeConfig = table(ModeConfig)
+
+    def validate(self) -> None:
+        if self.least_steps > self.most_steps:
+            raise Error(
+                f"training.rollout_min_steps ({self.least_steps}) must not exceed training.rollout_max_steps "
+                f"({self.most_steps}); both default to vision.steps"
+            )
+        if (self.augment.resize_short or self.vision.image_size) < self.vision.image_size:
+            raise Error(f"augment.resize_short must be at least vision.image_size ({self.vision.image_size})")
+
+    @property
+    def least_steps(self) -> int:
+        return self.training.rollout_min_steps or self.vision.steps
+
+    @property
+    def most_steps(self) -> int:
+        return self.training.rollout_max_steps or self.vision.steps
+
+    @property
+    def centre(self) -> Framing:
+        """How validation, probes and `embed` see an image."""
+        return Framing(
+            self.vision.image_size, self.vision.in_channels, self.augment.resize_short or self.vision.image_size
+        )
+
+    @property
+    def canvas(self) -> Framing:
+        """How a training image waits to be cropped."""
+        size = self.dataset.load_size or self.augment.resize_short or self.vision.image_size
+        return Framing(size, self.vision.in_channels)

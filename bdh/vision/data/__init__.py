@@ -1,0 +1,1 @@
+"""From a `dataset` table to arrays of pixels."""

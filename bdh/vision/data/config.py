@@ -1,0 +1,46 @@
+"""The `dataset` table of a vision run."""
+
+import dataclasses
+from typing import Literal
+
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option
+from bdh.errors import Error
+
+_NAMED = ("cifar10", "cifar100", "imagenette")
+
+
+@dataclasses.dataclass(frozen=True)
+class ImagesConfig(Options):
+    prefix = "dataset."
+
+    type: Literal["shapes", "image_folder", "cifar10", "cifar100", "imagenette"] = option(
+        "shapes", "Where the images come from."
+    )
+    path: str | None = option(
+        None, "The folder; a named set is downloaded without one.", only=("image_folder", *_NAMED)
+    )
+    url: str | None = option(None, "A mirror of the named set's archive.", only=_NAMED)
+    cache_dir: str | None = option(None, "For downloads and pixels; $BDH_CACHE_DIR or ~/.cache/bdh by default.")
+    max_records: int | None = option(None, "Caps each split, evenly across classes.", POSITIVE)
+    train_split_ratio: float = option(
+        0.9,
+        "The share of an unsplit folder that trains.",
+        Check(lambda x: 0 < x < 1, "in (0, 1)"),
+        only=("image_folder",),
+    )
+    load_size: int | None = option(
+        None, "The side at which training images wait to be cropped; augment.resize_short by default.", POSITIVE
+    )
+    max_pixels: int = option(80_000_000, "A larger image is an error.", POSITIVE)
+    max_cache_gb: float = option(8.0, "A split whose pixels need more is decoded as it is read.", NON_NEGATIVE)
+    object_size: float = option(
+        0.6,
+        "The shape's width as a share of the image's.",
+        Check(lambda x: 0 < x <= 0.8, "in (0, 0.8]"),
+        only=("shapes",),
+    )
+    clutter: int = option(0, "Dull strokes scattered over the ground.", NON_NEGATIVE, only=("shapes",))
+
+    def validate(self) -> None:
+        if self.type == "image_folder" and not self.path:
+            raise Error("dataset.path is required when dataset.type is image_folder")

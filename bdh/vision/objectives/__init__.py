@@ -1,0 +1,1 @@
+"""The objectives, each a task on the one loop."""

@@ -1,0 +1,106 @@
+"""Judging frozen features: a linear probe, nearest neighbours, and a measure of collapse."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grain
+import jax
+import numpy as np
+
+from bdh.training.batches import reading
+from bdh.training.task import Variables
+from bdh.vision.data.images import Images
+from bdh.vision.task import VisionTask
+from bdh.vision.trained import VisionModel
+
+_PENALTIES = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)  # per example, on standardized features
+_NEIGHBOURS, _TEMPERATURE = 20, 0.07
+_ROWS = 64
+
+
+class Labelled(NamedTuple):
+    features: np.ndarray  # (records, width)
+    labels: np.ndarray
+
+
+def _standardized(train: Labelled, valid: Labelled) -> tuple[np.ndarray, np.ndarray]:
+    mean, deviation = train.features.mean(0), train.features.std(0) + np.float32(1e-6)
+    return (train.features - mean) / deviation, (valid.features - mean) / deviation
+
+
+def ridge_accuracy(train: Labelled, valid: Labelled) -> float:
+    """Ridge regression onto one-hot labels. A fifth of the training set, held out, picks the penalty."""
+    x, x_valid = _standardized(train, valid)
+    y = np.eye(train.labels.max() + 1, dtype=np.float32)[train.labels]
+    prior, held = y.mean(0), np.random.RandomState(0).permutation(len(x)) % 5 == 0
+    gram, moment, x_held = x.T @ x, x.T @ (y - prior), x[held]
+
+    def fit(gram: np.ndarray, moment: np.ndarray, penalty: float) -> np.ndarray:
+        return np.linalg.solve(gram + penalty * len(x) * np.eye(len(gram)), moment).astype(np.float32)
+
+    def accuracy(weights: np.ndarray, x: np.ndarray, labels: np.ndarray) -> float:
+        return float(np.mean((x @ weights + prior).argmax(1) == labels))
+
+    rest = gram - x_held.T @ x_held, moment - x_held.T @ (y[held] - prior)
+    penalty = max(_PENALTIES, key=lambda penalty: accuracy(fit(*rest, penalty), x_held, train.labels[held]))
+    return accuracy(fit(gram, moment, penalty), x_valid, valid.labels)
+
+
+def knn_accuracy(train: Labelled, valid: Labelled) -> float:
+    """The 20 nearest training images by cosine vote, each with weight exp(cosine / 0.07)."""
+    known, queries = (x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-9) for x in _standardized(train, valid))
+    count, guesses = min(_NEIGHBOURS, len(known)), []
+    for first in range(0, len(queries), 256):
+        for cosines in queries[first : first + 256] @ known.T:
+            nearest = np.argpartition(cosines, -count)[-count:]
+            guesses.append(np.bincount(train.labels[nearest], np.exp(cosines[nearest] / _TEMPERATURE)).argmax())
+    return float(np.mean(np.array(guesses) == valid.labels))
+
+
+def effective_rank(features: np.ndarray) -> float:
+    """exp(entropy) of the centred features' singular values (RankMe): near 1 after a collapse."""
+    values = np.linalg.svd(features - features.mean(0), compute_uv=False) + 1e-12
+    shares = values / values.sum()
+    return float(np.exp(-np.sum(shares * np.log(shares)))) if values[0] > 1e-6 else 1.0
+
+
+def _extract(images: Images, describe: Callable[[np.ndarray], np.ndarray]) -> Labelled:
+    batches = grain.MapDataset.source(images).map(lambda example: example["image"]).batch(_ROWS)  # type: ignore[arg-type]
+    with reading(batches) as source:
+        return Labelled(np.concatenate([describe(pixels) for pixels in source]), images.labels)
+
+
+def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict[str, Any]:
+    """Fits on the training split, unaugmented, and scores on validation.
+
+    `baselines` adds the probe after each number of steps, on raw pixels, and on the untrained encoder.
+    """
+    config = task.config
+
+    def summaries(model: VisionModel, steps: int | None = None) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda pixels: model.features(pixels, steps).summary
+
+    valid = _extract(task.valid_images, summaries(model))
+    metrics: dict[str, Any] = {"effective_rank": effective_rank(valid.features)}
+    if not task.source.classes:
+        return metrics
+    splits = (Images(task.source.train, config.centre, config.dataset), task.valid_images)
+    train = _extract(splits[0], summaries(model))
+    metrics |= {"linear_probe": ridge_accuracy(train, valid), "knn": knn_accuracy(train, valid)}
+    if not baselines:
+        return metrics
+
+    def probe(describe: Callable[[np.ndarray], np.ndarray]) -> float:
+        return ridge_accuracy(*(_extract(images, describe) for images in splits))
+
+    fresh: Variables = jax.jit(task.init)(jax.random.key(config.seed))
+    stride = -(-config.vision.image_size // 64)  # keeps the regression on pixels within memory
+    return metrics | {
+        "linear_probe_by_steps": {
+            steps: probe(summaries(model, steps)) for steps in range(config.mode.type == "saccade", model.steps + 3)
+        },
+        "linear_probe_untrained": probe(summaries(type(model)(config, fresh, 0))),
+        "linear_probe_pixels": probe(
+            lambda pixels: pixels[:, ::stride, ::stride].reshape(len(pixels), -1).astype(np.float32)
+        ),
+    }

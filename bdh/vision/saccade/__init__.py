@@ -1,0 +1,1 @@
+"""Foveated glimpses, and a model that learns where to take them."""

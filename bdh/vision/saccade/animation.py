@@ -1,0 +1,32 @@
+"""The gaze animation: rings on the image, the glimpses, and the reconstruction so far."""
+
+from typing import Any
+
+import numpy as np
+
+from bdh.vision import pictures
+from bdh.vision.saccade.model import gaze_of
+
+_SIDE = 128
+_EYE_COLOURS = np.float32([[1, 1, 1], [1, 0.85, 0], [0, 0.9, 1], [1, 0.4, 0.8]])
+
+
+def _ringed(image: np.ndarray, actions: np.ndarray, radius_scale: float) -> np.ndarray:
+    """A bold ring at each eye's sigma, and a faint one at its radius."""
+    picture, places = pictures.enlarge(image, _SIDE), np.arange(_SIDE) + 0.5
+    for eye, action in enumerate(actions):
+        (x, y), sigma, radius = (np.asarray(part) * _SIDE for part in gaze_of(action, radius_scale))  # type: ignore[arg-type]
+        distance = np.hypot(places - x, places[:, None] - y)[..., None]
+        for ring, strength in ((sigma, 1.0), (radius, 0.45)):
+            ink = strength * np.clip(1.2 - np.abs(distance - ring), 0, 1)
+            picture = picture + ink * (_EYE_COLOURS[eye % len(_EYE_COLOURS)] - picture)
+    return picture
+
+
+def animate(images: Any, actions: Any, glimpses: Any, reconstructions: Any, radius_scale: float) -> np.ndarray:
+    """A frame a glimpse, from images (B, ...) and the other three with leading axes (K, B)."""
+    frames = []
+    for now, seen, guess in zip(actions, glimpses, reconstructions, strict=True):
+        ringed = np.stack([_ringed(image, own, radius_scale) for image, own in zip(images, now, strict=True)])
+        frames.append(pictures.sheet([ringed, *seen.swapaxes(0, 1), guess], _SIDE))
+    return np.stack(frames)

@@ -1,0 +1,215 @@
+"""The saccade model: it never sees the whole image, only the glimpses that it chooses.
+
+Shapes: B images, G rollouts of each, R = B·G with an image's rollouts adjacent, K glimpses,
+E eyes, P samples a side. An action is (x, y, width), each in [0, 1].
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from bdh.core import kernels
+from bdh.core.kernels import layer_norm
+from bdh.vision import stem
+from bdh.vision.config import VisionConfig
+from bdh.vision.saccade import canvas
+from bdh.vision.saccade.foveation import SIGMA_RANGE, Gaze, footprint, glimpse
+from bdh.vision.saccade.pyramid import Pyramid, build_pyramid
+from bdh.vision.stem import Dense
+
+
+class Eyes(NamedTuple):
+    """The recurrent state of each eye."""
+
+    summary: Array  # (R, E, d)
+    tokens: Array  # (R, E, T, d) of its last glimpse
+    places: Array  # (R, E, T, 2) where those were taken
+
+
+class Script(NamedTuple):
+    """What decides the actions, beside the policy. Each field is (K, R, E, 3), or broadcasts to it."""
+
+    noise: Array  # standard normal, or zeros for the policy's mean
+    actions: Array  # taken in place of the policy's
+    forced: Array  # where `actions` applies
+
+
+class Trace(NamedTuple):
+    """What happened at each glimpse. Every field leads with (K, R)."""
+
+    actions: Array  # (E, 3), before clamping
+    log_prob: Array  # of the detached actions
+    glimpses: Array  # (E, P, P, C)
+    summary: Array  # (d,)
+    blank_summary: Array  # (d,) had the glimpse shown nothing
+    tokens: Array  # (T, d) of the first eye
+    samples: canvas.Samples  # what it wrote to the shared memory
+
+
+def gaze_of(action: Array, radius_scale: float) -> Gaze:
+    low, high = SIGMA_RANGE
+    sigma = low + (high - low) * jnp.clip(action[2], 0, 1)
+    return Gaze.clamped(action[:2], sigma, radius_scale * sigma)
+
+
+def fixed_actions(glimpses: int, eyes: int) -> np.ndarray:
+    """(K, E, 3): one overview, then the cells of an even grid, each glimpse wide enough for its cell."""
+    count = glimpses * eyes - 1
+    rows = max(1, round(math.sqrt(count)))
+    actions = [(0.5, 0.5, 0.5)]
+    for row, cells in enumerate(map(len, np.array_split(np.arange(count), rows))):
+        width = (0.25 / max(min(rows, cells), 1) + 0.02 - SIGMA_RANGE[0]) / (SIGMA_RANGE[1] - SIGMA_RANGE[0])
+        actions += [((cell + 0.5) / cells, (row + 0.5) / rows, width) for cell in range(cells)]
+    return np.float32(actions).reshape(glimpses, eyes, 3)
+
+
+def make_script(config: VisionConfig, keys: Array, group: int, glimpses: int, explore: bool) -> Script:
+    """The script of `mode.gaze`, from a key (B,) an image."""
+    eyes = config.mode.num_eyes
+
+    def draw(distribution: Any) -> Array:
+        drawn = jax.vmap(lambda key: distribution(key, (group, glimpses, eyes, 3)))(keys)
+        return drawn.reshape(-1, glimpses, eyes, 3).swapaxes(0, 1)
+
+    noise = draw(jax.random.normal) * explore
+    actions = draw(jax.random.uniform)
+    if config.mode.gaze == "fixed":
+        planned = fixed_actions(config.mode.num_glimpses, eyes)
+        actions = jnp.broadcast_to(planned[np.arange(glimpses) % len(planned), None], actions.shape)
+    return Script(noise, actions, jnp.full((glimpses, 1, 1, 1), config.mode.gaze != "learned"))
+
+
+def gaussian_log_prob(action: Array, mean: Array, log_std: Array) -> Array:
+    """Of the detached action. Scoring mean + noise as it stands would cancel the gradient to the mean."""
+    z = (stop_gradient(action) - mean) * jnp.exp(-log_std)
+    return -0.5 * z * z - log_std - 0.5 * math.log(2 * math.pi)
+
+
+class Policy(nn.Module):
+    """Points at the last glimpse's tokens, and lets the summary move the gaze from there."""
+
+    @nn.compact
+    def __call__(self, eyes: Eyes) -> Array:
+        """The mean action (R, E, 3)."""
+        small = nn.initializers.normal(0.01)
+        attention = jax.nn.softmax(Dense(1, "float32", small)(eyes.tokens), -2)
+        target = jnp.clip(jnp.sum(attention * eyes.places, -2), 0.02, 0.98)
+        start = jnp.concatenate([jax.scipy.special.logit(target), jnp.zeros_like(target[..., :1])], -1)
+        return jax.nn.sigmoid(start + 0.25 * Dense(3, "float32", small)(eyes.summary))
+
+
+class Retina(nn.Module):
+    """Embeds a glimpse with where and how wide it was, and updates the eyes with the BDH layer."""
+
+    config: VisionConfig
+
+    @nn.compact
+    def __call__(self, eyes: Eyes, glimpses: Array, places: Array, actions: Array, rows: Array, train: bool) -> Eyes:
+        vision, options = self.config.vision, self.config.mode
+        width, patch = vision.embed_dim, options.glimpse_patch_size
+        dense, flat = functools.partial(Dense, dtype=vision.dtype), glimpses.reshape(-1, *glimpses.shape[2:])
+        lines = places.reshape(len(flat), 2, -1, patch).mean(-1)
+        where = jnp.stack(jnp.broadcast_arrays(lines[:, 0, None, :], lines[:, 1, :, None]), -1)
+        gaze = dense(width)(4 * jnp.clip(actions, 0, 1).reshape(-1, 3) - 2)
+
+        tokens = dense(width)(kernels.relu(dense(width)(stem.patchify(flat, patch))))
+        tokens += stem.LearnedPositions(where.shape[1], width)(*where.shape[1:3]) + 0.2 * gaze[:, None, None]
+        whole = dense(width)(kernels.relu(dense(2 * width)(flat.reshape(len(flat), -1))))
+        summary = eyes.summary.reshape(-1, width) + whole + 0.2 * gaze
+        v = layer_norm(jnp.concatenate([summary[:, None], tokens.reshape(len(flat), -1, width)], 1))
+        v, _ = vision.layer(options.inner_steps)(v, train=train, rows=rows)
+        v = v.reshape(*glimpses.shape[:2], -1, width)
+        return Eyes(v[:, :, 0], v[:, :, 1:], where.reshape(eyes.places.shape))
+
+
+class Saccade(nn.Module):
+    """One glimpse of every eye."""
+
+    config: VisionConfig
+    train: bool
+
+    @nn.compact
+    def __call__(
+        self, eyes: Eyes, now: tuple[Script, Array], pyramids: Pyramid, rows: Array, log_std: Array
+    ) -> tuple[Eyes, Trace]:
+        vision, options = self.config.vision, self.config.mode
+        script, cut = now
+        if options.backprop_glimpses:
+            eyes = jax.tree.map(lambda leaf: jnp.where(cut, stop_gradient(leaf), leaf), eyes)
+
+        mean = Policy(name="policy")(eyes)
+        actions = jnp.where(script.forced, script.actions, mean + stop_gradient(jnp.exp(log_std)) * script.noise)
+        log_prob = gaussian_log_prob(actions, mean, log_std).sum((1, 2))
+        if options.detach_policy_from_recon or options.gaze != "learned":
+            actions = stop_gradient(actions)
+        glimpses, places, spacing = self._look(pyramids, actions)
+
+        retina = Retina(self.config, name="retina")
+        after = retina(eyes, glimpses, places, actions, rows, self.train)
+        blank = retina(*stop_gradient((eyes, jnp.zeros_like(glimpses), places, actions)), rows, False)
+
+        patch = options.glimpse_patch_size
+        notes = Dense(patch**2 * (vision.in_channels + 1), vision.dtype, nn.initializers.zeros, name="write")(
+            after.tokens
+        )
+        grid = options.glimpse_size // patch
+        notes = stem.unpatchify(notes.reshape(-1, grid, grid, notes.shape[-1]), patch).reshape(*glimpses.shape[:4], -1)
+        trust = jnp.exp(3 * jnp.tanh(notes[..., -1] / 3))
+        colours = jnp.unstack(glimpses + 0.25 * notes[..., :-1], axis=-1)
+        samples = canvas.Samples(jnp.stack([*(colour * trust for colour in colours), trust], -1), places, spacing)
+        summaries = (after.summary.mean(1), stop_gradient(blank.summary.mean(1)))
+        return after, Trace(actions, log_prob, glimpses, *summaries, after.tokens[:, 0], samples)
+
+    @nn.nowrap
+    def _look(self, pyramids: Pyramid, actions: Array) -> tuple[Array, Array, Array]:
+        """All rollouts and eyes of an image gather from its one pyramid."""
+        options, side = self.config.mode, self.config.vision.image_size
+
+        def one(pyramid: Pyramid, action: Array) -> tuple[Array, Array, Array]:
+            gaze = gaze_of(action, options.fovea_radius_scale)
+            pixels = glimpse(pyramid, *gaze, options.glimpse_size, options.warp, options.subsamples)
+            return pixels, *footprint(gaze, options.glimpse_size, options.warp, side, options.pyramid_levels)
+
+        by_image = jax.vmap(jax.vmap(one, (None, 0)))(pyramids, actions.reshape(len(pyramids.texels), -1, 3))
+        return jax.tree.map(lambda leaf: leaf.reshape(*actions.shape[:2], *leaf.shape[2:]), by_image)
+
+
+class Looker(nn.Module):
+    """Rolls the eyes out over normalized images (B, S, S, C), as many times each as the script has rows for."""
+
+    config: VisionConfig
+
+    @nn.compact
+    def __call__(
+        self, images: Array, script: Script, train: bool = False, rows: Array | None = None
+    ) -> tuple[Trace, Array]:
+        """The trace, and the log of the policy's standard deviations (3,)."""
+        vision, options = self.config.vision, self.config.mode
+        glimpses, rollouts, count, _ = script.noise.shape
+        pyramids = jax.vmap(lambda image: build_pyramid(image, options.pyramid_levels, options.pyramid_mode))(images)
+        each = rollouts * count // len(images)
+        rows = ((jnp.arange(len(images)) if rows is None else rows)[:, None] * each + jnp.arange(each)).ravel()
+
+        shape = (rollouts, count, (options.glimpse_size // options.glimpse_patch_size) ** 2)
+        first = self.param("first_summary", nn.initializers.normal(1.0), (count, vision.embed_dim))
+        summary = jnp.broadcast_to(first, (rollouts, *first.shape))
+        eyes = Eyes(summary, jnp.zeros((*shape, vision.embed_dim)), jnp.full((*shape, 2), 0.5))
+        log_std = self.param("log_std", nn.initializers.constant(math.log(options.gaze_noise)), (3,))
+        cuts = np.arange(glimpses) % (options.backprop_glimpses or glimpses) == 0
+        cuts[0] = False  # the first summary is a parameter
+
+        scan = nn.scan(
+            Saccade,
+            variable_broadcast="params",
+            split_rngs={"params": False, "dropout": True},
+            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
+        )
+        _, trace = scan(self.config, train, name="saccade")(eyes, (script, cuts), pyramids, rows, log_std)
+        return trace, log_std

@@ -1,0 +1,110 @@
+"""From pixels to a grid of patch vectors, and where each patch is."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bdh.core import kernels
+from bdh.core.numerics import product_dtype
+from bdh.core.types import DType
+
+
+class Dense(nn.Module):
+    """An affine map of the last axis, with the BDH layer's products and their precision."""
+
+    features: int
+    dtype: DType = "auto"
+    kernel_init: Any = nn.initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        flat = kernels.product(x.reshape(-1, x.shape[-1]), kernel, product_dtype(self.dtype))
+        return (flat + self.param("bias", nn.initializers.zeros, (self.features,))).reshape(*x.shape[:-1], -1)
+
+
+def pad_to_patches(images: Array, patch: int) -> Array:
+    """Pads (B, H, W, C) with zeros on the right and at the bottom."""
+    _, height, width, _ = images.shape
+    return jnp.pad(images, [(0, 0), (0, -height % patch), (0, -width % patch), (0, 0)])
+
+
+def patchify(images: Array, patch: int) -> Array:
+    """(B, H, W, C) to (B, H/p, W/p, p·p·C), padded if need be."""
+    images = pad_to_patches(images, patch)
+    rows, height, width, _ = images.shape
+    blocks = images.reshape(rows, height // patch, patch, width // patch, -1)
+    return blocks.swapaxes(2, 3).reshape(rows, height // patch, width // patch, -1)
+
+
+def unpatchify(patches: Array, patch: int) -> Array:
+    rows, height, width, _ = patches.shape
+    blocks = patches.reshape(rows, height, width, patch, -1)
+    return blocks.swapaxes(2, 3).reshape(rows, height * patch, width * patch, -1)
+
+
+def _neighbourhoods(x: Array) -> Array:
+    """Each cell of (B, H, W, C) with its eight neighbours, (B, H, W, 9C).
+
+    A `Dense` of this is a 3×3 convolution whose gradients are matrix products. XLA's own
+    convolution gradients are several times slower on a CPU.
+    """
+    _, height, width, _ = x.shape
+    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    return jnp.concatenate([padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)], -1)
+
+
+def stem_strides(patch: int) -> list[int]:
+    """Two strides that multiply to the patch size and are as close as can be; one for a prime."""
+    first = max(factor for factor in range(1, math.isqrt(patch) + 1) if patch % factor == 0)
+    return [patch] if first == 1 else [first, patch // first]
+
+
+class ConvStem(nn.Module):
+    """Strided projections, each followed by a small residual block."""
+
+    patch: int
+    width: int
+    dtype: DType
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        x, strides = pad_to_patches(images, self.patch), stem_strides(self.patch)
+        for stage, stride in enumerate(strides, 1):
+            width = self.width if stage == len(strides) else max(self.width // 4, 4)
+            x = Dense(width, self.dtype)(patchify(x, stride))
+            x += Dense(width, self.dtype)(kernels.relu(Dense(width, self.dtype)(_neighbourhoods(x))))
+            x = x if stage == len(strides) else kernels.relu(x)
+        return x
+
+
+def sine_cosine(places: Array, width: int, finest: float) -> Array:
+    """Codes (..., width) for points (..., 2) of the unit square, with up to `finest` half-waves across it."""
+    waves = np.pi * np.geomspace(1, max(finest, 1), math.ceil(width / 4))
+    angles = (places[..., None, :] * waves[:, None]).reshape(*places.shape[:-1], -1)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)[..., :width]
+
+
+def cell_centres(height: int, width: int) -> Array:
+    """(height, width, 2): x and y as fractions of the image."""
+    return jnp.stack(jnp.meshgrid((jnp.arange(width) + 0.5) / width, (jnp.arange(height) + 0.5) / height), -1)
+
+
+class LearnedPositions(nn.Module):
+    """A row vector plus a column vector, interpolated on a grid of another size."""
+
+    grid: int
+    width: int
+
+    @nn.compact
+    def __call__(self, height: int, width: int) -> Array:
+        def table(name: str, length: int) -> Array:
+            learned = self.param(name, nn.initializers.normal(0.2), (self.grid, self.width))
+            return jax.image.resize(learned, (length, self.width), "linear")
+
+        return table("rows", height)[:, None] + table("columns", width)

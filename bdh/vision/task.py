@@ -1,0 +1,191 @@
+"""What every vision objective shares: images, the rollout, the online probe and pictures."""
+
+import abc
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from bdh.core import sharding
+from bdh.storage.files import digest
+from bdh.training.optimizer import default_labels
+from bdh.training.task import Artifact, Context, Outputs, Task, Variables
+from bdh.vision import augment, pictures
+from bdh.vision.config import VisionConfig
+from bdh.vision.data import sources
+from bdh.vision.data.decoding import Framing
+from bdh.vision.data.images import Images
+from bdh.vision.encoder import Mode, Rollout
+
+Batch = Mapping[str, Array]  # image (B, S, S, C) in [0, 1], and aspect, label and index (B,)
+
+_CPU_TOKENS = 600  # a core's share at once
+_SHOWN = 8  # images in a picture
+
+
+class Result(NamedTuple):
+    """What an objective's module returns."""
+
+    loss: Array
+    metrics: dict[str, Array]
+    summary: Array  # (B, d), for the probe
+    sheets: dict[str, list[Array]]  # rows of images in [0, 1]; compiled away except when drawing
+    patches: Array | None = None  # (B, h, w, d) of the first row of the first sheet
+    carry: Any = None
+
+
+def stream(context: Context, name: str) -> Array:
+    """A key for one purpose, shared by all rows."""
+    return jax.random.fold_in(context.key, int(digest(name), 16) % 2**31)
+
+
+def row_keys(context: Context, name: str) -> Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(stream(context, name), context.rows)
+
+
+def draw_mode(config: VisionConfig, context: Context) -> Mode:
+    least, most = config.least_steps, config.most_steps
+    if not context.train:
+        return Mode(Rollout.of(most))
+    steps = jax.random.randint(stream(context, "rollout"), (), least, most + 1)
+    return Mode(Rollout(steps, least, most, config.training.rollout_backprop_steps), True, context.rows)
+
+
+def one_view(config: VisionConfig, batch: Batch, context: Context) -> tuple[Array, augment.Crop]:
+    """An augmented view of each image in training; in validation, the image as it comes."""
+    if not context.train:
+        return batch["image"], jax.vmap(lambda _: augment.Crop.whole())(context.rows)
+    view = functools.partial(augment.random_view, size=config.vision.image_size, config=config.augment)
+    return jax.vmap(view)(row_keys(context, "view"), batch["image"], batch["aspect"])
+
+
+def psnr(mse: float) -> float:
+    return -10 * math.log10(mse) if mse > 0 else math.nan
+
+
+class VisionTask(Task):
+    """A subclass supplies `objective`: a module from (batch, context) to a `Result`."""
+
+    unit = "images"
+
+    def __init__(self, config: VisionConfig, train_framing: Framing | None = None) -> None:
+        self.config, encoder = config, config.vision
+        self.source = sources.locate(config.dataset, config.canvas.size)
+        self.train_images = Images(self.source.train, train_framing or config.canvas, config.dataset)
+        self.valid_images = Images(self.source.val, config.centre, config.dataset)
+        self.train_images.warn_of_skips("training")
+        self.valid_images.warn_of_skips("validation")
+        self.width = encoder.embed_dim
+        self.neuron_groups = sharding.neuron_groups(encoder.mlp_internal_dim_multiplier * self.width // encoder.n_head)
+        self.spans_batch = self.spans_batch or encoder.projection_batch_norm
+
+    @property
+    @abc.abstractmethod
+    def objective(self) -> nn.Module: ...
+
+    def prepare(self, variables: Variables, batch: Batch, context: Context) -> Batch:
+        """The batch as the objective sees it."""
+        return {**batch, "image": batch["image"] / 255}
+
+    def init(self, key: Array) -> Variables:
+        batch = jax.tree.map(jnp.asarray, self.valid_data()[:1].batch(1)[0])
+        context = Context(jnp.zeros((), jnp.int32), key, False, jnp.arange(1))
+        variables = dict(self.objective.init(key, self.prepare(self.frozen(), batch, context), context))
+        if classes := self.source.classes:
+            probe = {"kernel": jnp.zeros((self.config.vision.embed_dim, classes)), "bias": jnp.zeros(classes)}
+            variables["params"] = {**variables["params"], "probe": probe}
+        return variables
+
+    def _apply(self, variables: Variables, batch: Batch, context: Context) -> tuple[Result, Any]:
+        return self.objective.apply(  # type: ignore[return-value]
+            variables,
+            self.prepare(variables, batch, context),
+            context,
+            rngs={"dropout": stream(context, "dropout")},
+            mutable=["batch_stats"] if context.train else [],
+        )
+
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Outputs:
+        result, updates = self._apply(variables, batch, context)
+        loss, metrics = result.loss, result.metrics
+        if self.source.classes:
+            probe = variables["params"]["probe"]
+            logits = jax.lax.stop_gradient(result.summary) @ probe["kernel"] + probe["bias"]
+            probe_loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+            loss += probe_loss - jax.lax.stop_gradient(probe_loss)  # trains the probe, and adds zero to the value
+            metrics = {**metrics, "probe_accuracy": jnp.mean(logits.argmax(-1) == batch["label"])}
+        return Outputs(loss, metrics, carry=result.carry, updates=updates)
+
+    def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        """A metric named `pixel_mse…` is reported as `psnr…`."""
+        return {
+            name.replace("pixel_mse", "psnr"): psnr(value) if "pixel_mse" in name else value
+            for name, value in means.items()
+        }
+
+    def train_data(self) -> grain.MapDataset:
+        return grain.MapDataset.source(self.train_images)
+
+    def valid_data(self) -> grain.MapDataset:
+        return self.mixed(grain.MapDataset.source(self.valid_images))
+
+    @staticmethod
+    def mixed(examples: grain.MapDataset) -> grain.MapDataset:
+        """Folders are sorted by class, which would skew any statistic of a batch."""
+        return examples.shuffle(seed=0)
+
+    def optimizer_labels(self, params: Any) -> Any:
+        def label(path: tuple[Any, ...], default: str) -> str:
+            names = [key.key for key in path]
+            if names[-1] != "kernel":
+                return default if default == "matrix" else "no_decay"
+            return "default" if names[0] == "probe" else "matrix"
+
+        return jax.tree.map_with_path(label, default_labels(params))
+
+    def micro_batch_rows(self, device: jax.Device) -> int | None:
+        return max(1, _CPU_TOKENS // self.config.vision.grid**2) if device.platform == "cpu" else None
+
+    def show(self, variables: Variables) -> Result:
+        """The objective's result on a few fixed validation images."""
+        return jax.device_get(self._show(variables, self.valid_data()[:_SHOWN].batch(_SHOWN)[0]))
+
+    @functools.cached_property
+    def _show(self) -> Any:
+        def show(variables: Variables, batch: Batch) -> Result:
+            context = Context(jnp.zeros((), jnp.int32), jax.random.key(0), False, jnp.arange(len(batch["image"])))
+            return self._apply(variables, batch, context)[0]
+
+        return jax.jit(show)
+
+    def artifacts(self, variables: Variables, final: bool) -> Mapping[str, Artifact]:
+        result = self.show(variables)
+        sheets: dict[str, list[Any]] = dict(result.sheets)
+        images = sheets.pop("features")
+        sheets["features"] = [images[0], pictures.pca_colours(result.patches), *map(pictures.pca_colours, images[1:])]
+        sheets["views"] = sheets.get("views") or self._views
+        return {name: pictures.sheet(rows) for name, rows in sheets.items()}
+
+    @functools.cached_property
+    def _views(self) -> list[np.ndarray]:
+        """Training images, above two augmented views of each."""
+        batch = self.mixed(grain.MapDataset.source(self.train_images))[:_SHOWN].batch(_SHOWN)[0]
+        batch = {**batch, "image": batch["image"] / np.float32(255)}
+
+        @jax.jit
+        def view(seed: Array) -> Array:
+            context = Context(seed, jax.random.key(seed), True, jnp.arange(len(batch["image"])))
+            return one_view(self.config, batch, context)[0]
+
+        return [batch["image"], np.asarray(view(0)), np.asarray(view(1))]
+
+    def fingerprint(self) -> str:
+        return digest([self.train_images.fingerprint, self.valid_images.fingerprint])
