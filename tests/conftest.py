@@ -14,7 +14,22 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["BDH_CACHE_DIR"], "compiled"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
-import bdh.api  # noqa: E402, F401  (its log handler puts warnings where capsys sees them)
+import bdh.api  # noqa: E402  (its log handler puts warnings where capsys sees them)
+from bdh.storage.download import model_file  # noqa: E402
+
+
+@pytest.fixture
+def hub_model():
+    """Gives back a model's name once its config is at hand, and skips where the hub is out of reach."""
+
+    def fetch(name):
+        try:
+            model_file(name, "config.json")
+        except bdh.Error as error:
+            pytest.skip(str(error))
+        return name
+
+    return fetch
 
 
 @pytest.fixture(autouse=True)

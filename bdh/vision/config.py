@@ -55,7 +55,10 @@ class ModeConfig(Options):
     gaze_noise: float = option(0.1, "The initial deviation of the noise on an action.", POSITIVE, only=_SACCADE)
     detach_policy_from_recon: bool = option(False, "No gradient passes through the sampler.", only=_SACCADE)
     backprop_glimpses: int = option(0, "Cut gradients every this many glimpses; 0 never.", NON_NEGATIVE, only=_SACCADE)
-    classify_weight: float = option(0.0, "Adds this much cross-entropy to the error.", NON_NEGATIVE, only=_SACCADE)
+    classify_weight: float = option(0.0, "Adds this much cross-entropy to the loss.", NON_NEGATIVE, only=_SACCADE)
+    classify_reward_weight: float = option(
+        0.0, "And this much of it to the error that rewards measure.", NON_NEGATIVE, only=_SACCADE
+    )
     lejepa_weight: float = option(0.0, "Adds this much LeJEPA among an image's rollouts.", NON_NEGATIVE, only=_SACCADE)
     reward_scale: float = option(100.0, "Lifts rewards well above √norm_epsilon.", POSITIVE, only=_SACCADE)
     policy_updates: int = option(1, "Steps on each batch's rollouts; the clip acts from 2.", POSITIVE, only=_SACCADE)
@@ -68,6 +71,8 @@ class ModeConfig(Options):
     def validate(self) -> None:
         if self.glimpse_size % self.glimpse_patch_size:
             raise Error("mode.glimpse_patch_size must divide mode.glimpse_size")
+        if self.classify_reward_weight and not self.classify_weight:
+            raise Error("mode.classify_reward_weight needs a classifier; set mode.classify_weight too")
         if self.detach_policy_from_recon and self.gaze == "learned" and not self.gdpo.enabled:
             raise Error("mode.detach_policy_from_recon leaves the gaze to GDPO, so it needs mode.gdpo.enabled")
         if self.views + self.local_views < 2:

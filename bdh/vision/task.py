@@ -147,7 +147,7 @@ class VisionTask(Task):
             names = [key.key for key in path]
             if names[-1] != "kernel":
                 return default if default == "matrix" else "no_decay"
-            return "default" if names[0] == "probe" else "matrix"
+            return "default" if {"probe", "classifier", "policy"} & set(names) else "matrix"
 
         return jax.tree.map_with_path(label, default_labels(params))
 

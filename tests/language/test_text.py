@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tokenizers
 
 import bdh
 from bdh.language.text import corpus, documents, records, windows
 from bdh.language.text.config import DatasetConfig
 from bdh.language.tokenizers import read_tokenizer
-from tests.helpers import TEXT
+from tests.helpers import TEXT, tiny
 
 POEM = "Žluťoučký kůň 🐉\nsecond line\n\nlast"
 
@@ -203,8 +204,6 @@ def test_more_characters_than_sixteen_bits_hold():
 
 
 def test_a_pretrained_tokenizer_sees_no_seam_between_pieces():
-    import tokenizers
-
     bpe = tokenizers.ByteLevelBPETokenizer()
     bpe.train_from_iterator([TEXT, POEM], vocab_size=300, show_progress=False)
     bpe.save("tokenizer.json")
@@ -218,10 +217,8 @@ def test_a_pretrained_tokenizer_sees_no_seam_between_pieces():
 
 
 @pytest.mark.hub
-def test_gpt2s_tokenizer_trains_and_samples():
-    from tests.helpers import tiny
-
-    tokenizer = {"type": "pretrained", "name": "openai-community/gpt2"}
+def test_gpt2s_tokenizer_trains_and_samples(hub_model):
+    tokenizer = {"type": "pretrained", "name": hub_model("openai-community/gpt2")}
     run = bdh.train(tiny({"dataset.tokenizer": tokenizer, "training.block_size": 96, "training.max_iters": 4}), "run")
     lm = bdh.load("run")
     assert lm.tokenizer.encode("Hello world").tolist() == [15496, 995]

@@ -38,7 +38,6 @@ def weights():
     variables = jax.tree.map(
         lambda leaf: 0.3 * rng.standard_normal(leaf.shape, np.float32), jax.eval_shape(task.init, jax.random.key(0))
     )
-    variables["params"]["encoder"]["log_std"] = np.full(3, -2, np.float32)
     return variables
 
 
@@ -54,7 +53,7 @@ def policy_gradient(**mode):
             "saccade"
         ]["policy"]
 
-    return float(np.abs(jax.jit(gradient)(weights()["params"])["Dense_1"]["kernel"]).max())
+    return float(np.abs(jax.jit(gradient)(weights()["params"])["move"]["kernel"]).max())
 
 
 def test_the_action_is_scored_detached_so_the_policy_has_a_gradient():
@@ -108,14 +107,20 @@ def test_the_canvas_puts_samples_where_they_were_taken(warp):
 
 
 @pytest.mark.parametrize(("glimpses", "eyes"), [(1, 1), (2, 1), (4, 1), (3, 2)])
-def test_the_fixed_gaze_starts_with_an_overview_and_never_repeats(glimpses, eyes):
+def test_the_fixed_gaze_is_centred_and_never_repeats(glimpses, eyes):
     actions = fixed_actions(glimpses, eyes).reshape(-1, 3)
-    np.testing.assert_array_equal(actions[0, :2], 0.5)
+    np.testing.assert_allclose(actions[:, :2].mean(0), 0.5)
     assert len(np.unique(actions, axis=0)) == glimpses * eyes
 
 
 def test_a_run_with_every_option_replays_its_rollouts_and_draws_the_gaze():
-    mode = {"num_eyes": 2, "classify_weight": 1, "lejepa_weight": 0.1, "sigreg_directions": 4}
+    mode = {
+        "num_eyes": 2,
+        "classify_weight": 1,
+        "classify_reward_weight": 0.1,
+        "lejepa_weight": 0.1,
+        "sigreg_directions": 4,
+    }
     mode |= {"policy_updates": 2, "backprop_glimpses": 1, "gdpo.policy_clip_range": 0.01}
     config = bdh.load_config(TINY_VISION, {"mode": SACCADE}, {"mode": mode, "training.max_iters": 4})
     run = bdh.train(config, "run")

@@ -40,7 +40,10 @@ def _encode(value: Artifact) -> tuple[str, bytes]:
     if value.ndim == 3:
         Image.fromarray(_pixels(value)).save(data, "PNG")
         return "png", data.getvalue()
-    first, *rest = (Image.fromarray(frame) for frame in _pixels(value))
+    frames = _pixels(value)
+    # One palette for all frames, chosen by coverage: the default gives small bright things the wrong colour.
+    palette = Image.fromarray(np.concatenate(frames)).quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
+    first, *rest = (Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(data, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
     return "gif", data.getvalue()
 

@@ -1,7 +1,7 @@
 """Foveated glimpses: sharp at the gaze, coarser away from it. docs/saccades.md has the formulas."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,26 +59,28 @@ def level_weights(gaze: Gaze, squared_distance: Array, stretch: Array, levels: i
 def _blend(pyramid: Pyramid, xs: Array, ys: Array, weights: Array) -> Array:
     """Σ_l weights_l · V_l on the grid of fractions ys × xs: (Y, C, X) from weights (levels, Y, X).
 
-    It gathers single numbers with x innermost. XLA fuses and vectorizes those, and is ten times slower
-    on a CPU when it gathers whole pixels.
+    It gathers single numbers with x innermost, which XLA vectorizes on a CPU; whole pixels are ten
+    times slower. The loop keeps XLA from fusing the warp into every gather and recomputing it there.
     """
     if pyramid.mode == "laplacian":  # V_l is the sum of the stored levels from l on
         weights = jnp.cumsum(weights, 0)
     numbers, channels = pyramid.texels.ravel(), pyramid.texels.shape[1]
+    heights, widths = np.array(pyramid.shapes, np.int32).T[..., None]
+    (top, bottom, down), (left, right, across) = neighbours(ys, heights), neighbours(xs, widths)
+    rows = tuple((pyramid.starts.astype(np.int32)[:, None] + row * widths) * channels for row in (top, bottom))
 
-    def bilinear(start: int, height: int, width: int) -> Array:
-        top, bottom, down = neighbours(ys[:, None, None], height)
-        left, right, across = neighbours(xs, width)
+    def add_level(total: Array, level: Any) -> tuple[Array, None]:
+        weight, rows, left, right, down, across = level
 
         def read(row: Array, column: Array) -> Array:
-            index = (start + row * width + column) * channels + np.arange(channels)[:, None]
+            index = row[:, None, None] + jnp.arange(channels)[:, None] + column
             return numbers.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-        upper, lower = (read(row, left) * (1 - across) + read(row, right) * across for row in (top, bottom))
-        return upper + down * (lower - upper)
+        upper, lower = (read(row, left) * (1 - across) + read(row, right) * across for row in rows)
+        return total + weight[:, None] * (upper + down[:, None, None] * (lower - upper)), None
 
-    levels = zip(weights, pyramid.starts.tolist(), pyramid.shapes, strict=True)
-    return sum((weight[:, None] * bilinear(start, *shape) for weight, start, shape in levels), jnp.zeros(()))
+    by_level = (weights, rows, left * channels, right * channels, down, across)
+    return jax.lax.scan(add_level, jnp.zeros((len(ys), channels, len(xs))), by_level)[0]
 
 
 def _warped(pyramid: Pyramid, gaze: Gaze, size: int, subsamples: int) -> Array:

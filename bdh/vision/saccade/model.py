@@ -24,13 +24,16 @@ from bdh.vision.saccade.foveation import SIGMA_RANGE, Gaze, footprint, glimpse
 from bdh.vision.saccade.pyramid import Pyramid, build_pyramid
 from bdh.vision.stem import Dense
 
+_SAMPLE_FEATURES = 13  # learned from each sample's colour alone, so that a shape is the same in any hue
+
 
 class Eyes(NamedTuple):
     """The recurrent state of each eye."""
 
     summary: Array  # (R, E, d)
     tokens: Array  # (R, E, T, d) of its last glimpse
-    places: Array  # (R, E, T, 2) where those were taken
+    glimpse: Array  # (R, E, P, P, C) that glimpse
+    places: Array  # (R, E, 2, P) the x and y of its samples
 
 
 class Script(NamedTuple):
@@ -60,14 +63,13 @@ def gaze_of(action: Array, radius_scale: float) -> Gaze:
 
 
 def fixed_actions(glimpses: int, eyes: int) -> np.ndarray:
-    """(K, E, 3): one overview, then the cells of an even grid, each glimpse wide enough for its cell."""
-    count = glimpses * eyes - 1
-    rows = max(1, round(math.sqrt(count)))
-    actions = [(0.5, 0.5, 0.5)]
+    """(K, E, 3): the cells of an even grid. Of the sigmas tried, 0.295 of a cell reconstructs best."""
+    count, (low, high) = glimpses * eyes, SIGMA_RANGE
+    rows, actions = round(math.sqrt(count)), []
     for row, cells in enumerate(map(len, np.array_split(np.arange(count), rows))):
-        width = (0.25 / max(min(rows, cells), 1) + 0.02 - SIGMA_RANGE[0]) / (SIGMA_RANGE[1] - SIGMA_RANGE[0])
+        width = min((0.295 / math.sqrt(rows * cells) - low) / (high - low), 1)
         actions += [((cell + 0.5) / cells, (row + 0.5) / rows, width) for cell in range(cells)]
-    return np.float32(actions).reshape(glimpses, eyes, 3)
+    return np.array(actions, np.float32).reshape(glimpses, eyes, 3)
 
 
 def make_script(config: VisionConfig, keys: Array, group: int, glimpses: int, explore: bool) -> Script:
@@ -93,16 +95,29 @@ def gaussian_log_prob(action: Array, mean: Array, log_std: Array) -> Array:
 
 
 class Policy(nn.Module):
-    """Points at the last glimpse's tokens, and lets the summary move the gaze from there."""
+    """Scores the samples of the last glimpse, and looks at their weighted centre, as widely as they are spread.
+
+    The summary can move the gaze from there. Untrained, all scores are equal and the gaze stays put.
+    Pointing makes the answer the same function of the glimpse wherever the target lies, which takes
+    far fewer rollouts to learn than coordinates regressed from a vector.
+    """
 
     @nn.compact
     def __call__(self, eyes: Eyes) -> Array:
         """The mean action (R, E, 3)."""
-        small = nn.initializers.normal(0.01)
-        attention = jax.nn.softmax(Dense(1, "float32", small)(eyes.tokens), -2)
-        target = jnp.clip(jnp.sum(attention * eyes.places, -2), 0.02, 0.98)
-        start = jnp.concatenate([jax.scipy.special.logit(target), jnp.zeros_like(target[..., :1])], -1)
-        return jax.nn.sigmoid(start + 0.25 * Dense(3, "float32", small)(eyes.summary))
+        small, size = nn.initializers.normal(0.01), eyes.places.shape[-1]
+        gentle = 1 / eyes.summary.shape[-1]  # or the noise in d weights' gradients would outrun the signal
+        by_token = Dense(1, "float32", small, name="token_score")(eyes.tokens)
+        grid = math.isqrt(by_token.shape[2])
+        by_token = by_token.reshape(-1, grid, grid).repeat(size // grid, 1).repeat(size // grid, 2)
+        hidden = kernels.relu(Dense(16, "float32", name="sample_features")(eyes.glimpse))
+        scores = 4 * Dense(1, "float32", small, name="sample_score")(hidden).reshape(by_token.shape) + gentle * by_token
+        attention = jax.nn.softmax(scores.reshape(len(scores), -1)).reshape(*eyes.places.shape[:2], size, size)
+        shares, places = jnp.stack([attention.sum(2), attention.sum(3)], 2), jnp.clip(eyes.places, 0.02, 0.98)
+        centre = jnp.sum(shares * places, -1)
+        variance = jnp.sum(shares * jnp.square(places - centre[..., None]), -1).mean(-1, keepdims=True)
+        pointed = jnp.concatenate([jax.scipy.special.logit(centre), 0.75 * jnp.log((variance + 0.04**2) / 0.25**2)], -1)
+        return jax.nn.sigmoid(pointed + gentle * Dense(3, "float32", small, name="move")(eyes.summary))
 
 
 class Retina(nn.Module):
@@ -115,18 +130,17 @@ class Retina(nn.Module):
         vision, options = self.config.vision, self.config.mode
         width, patch = vision.embed_dim, options.glimpse_patch_size
         dense, flat = functools.partial(Dense, dtype=vision.dtype), glimpses.reshape(-1, *glimpses.shape[2:])
-        lines = places.reshape(len(flat), 2, -1, patch).mean(-1)
-        where = jnp.stack(jnp.broadcast_arrays(lines[:, 0, None, :], lines[:, 1, :, None]), -1)
         gaze = dense(width)(4 * jnp.clip(actions, 0, 1).reshape(-1, 3) - 2)
 
+        flat = jnp.concatenate([flat, kernels.relu(dense(_SAMPLE_FEATURES)(flat))], -1)
         tokens = dense(width)(kernels.relu(dense(width)(stem.patchify(flat, patch))))
-        tokens += stem.LearnedPositions(where.shape[1], width)(*where.shape[1:3]) + 0.2 * gaze[:, None, None]
+        tokens += stem.LearnedPositions(tokens.shape[1], width)(*tokens.shape[1:3]) + 0.2 * gaze[:, None, None]
         whole = dense(width)(kernels.relu(dense(2 * width)(flat.reshape(len(flat), -1))))
         summary = eyes.summary.reshape(-1, width) + whole + 0.2 * gaze
         v = layer_norm(jnp.concatenate([summary[:, None], tokens.reshape(len(flat), -1, width)], 1))
         v, _ = vision.layer(options.inner_steps)(v, train=train, rows=rows)
         v = v.reshape(*glimpses.shape[:2], -1, width)
-        return Eyes(v[:, :, 0], v[:, :, 1:], where.reshape(eyes.places.shape))
+        return Eyes(v[:, :, 0], v[:, :, 1:], glimpses, places)
 
 
 class Saccade(nn.Module):
@@ -144,7 +158,7 @@ class Saccade(nn.Module):
         if options.backprop_glimpses:
             eyes = jax.tree.map(lambda leaf: jnp.where(cut, stop_gradient(leaf), leaf), eyes)
 
-        mean = Policy(name="policy")(eyes)
+        mean = Policy(name="policy")(stop_gradient(eyes) if options.detach_policy_from_recon else eyes)
         actions = jnp.where(script.forced, script.actions, mean + stop_gradient(jnp.exp(log_std)) * script.noise)
         log_prob = gaussian_log_prob(actions, mean, log_std).sum((1, 2))
         if options.detach_policy_from_recon or options.gaze != "learned":
@@ -197,11 +211,17 @@ class Looker(nn.Module):
         each = rollouts * count // len(images)
         rows = ((jnp.arange(len(images)) if rows is None else rows)[:, None] * each + jnp.arange(each)).ravel()
 
-        shape = (rollouts, count, (options.glimpse_size // options.glimpse_patch_size) ** 2)
+        size = options.glimpse_size
         first = self.param("first_summary", nn.initializers.normal(1.0), (count, vision.embed_dim))
         summary = jnp.broadcast_to(first, (rollouts, *first.shape))
-        eyes = Eyes(summary, jnp.zeros((*shape, vision.embed_dim)), jnp.full((*shape, 2), 0.5))
-        log_std = self.param("log_std", nn.initializers.constant(math.log(options.gaze_noise)), (3,))
+        eyes = Eyes(  # as after a blank glimpse that covers the image evenly
+            summary,
+            jnp.zeros((rollouts, count, (size // options.glimpse_patch_size) ** 2, vision.embed_dim)),
+            jnp.zeros((rollouts, count, size, size, vision.in_channels)),
+            jnp.broadcast_to((jnp.arange(size) + 0.5) / size, (rollouts, count, 2, size)),
+        )
+        # Learned slowly: noise always costs reward, and a policy that sheds it early stops exploring.
+        log_std = math.log(options.gaze_noise) + 0.2 * self.param("noise", nn.initializers.zeros, (3,))
         cuts = np.arange(glimpses) % (options.backprop_glimpses or glimpses) == 0
         cuts[0] = False  # the first summary is a parameter
 

@@ -31,7 +31,7 @@ class Pyramid(flax.struct.PyTreeNode):
         return np.cumsum([0, *(height * width for height, width in self.shapes[:-1])])
 
 
-def neighbours(fractions: Array, length: int) -> tuple[Array, Array, Array]:
+def neighbours(fractions: Array, length: np.ndarray | int) -> tuple[Array, Array, Array]:
     """The two pixels around fractions of a side, clamped to the image, and the second one's share."""
     place = jnp.clip(fractions * length - 0.5, 0, length - 1)
     first = jnp.floor(place).astype(jnp.int32)

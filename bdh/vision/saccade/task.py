@@ -93,8 +93,10 @@ class SaccadeObjective(nn.Module):
             classifier = Dense(self.classes, config.vision.dtype, nn.initializers.zeros, name="classifier")
             logits = classifier(jnp.stack([trace.summary, trace.blank_summary]))
             labels = jnp.broadcast_to(batch["label"][:, None], logits.shape[:-1])
-            seen, blank = options.classify_weight * optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-            loss, error, gain = loss + seen.mean(), error + seen[-1], gain + jnp.sum(blank - seen, 0)
+            seen, blank = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            loss += options.classify_weight * seen.mean()
+            if share := options.classify_reward_weight:
+                error, gain = error + share * seen[-1], gain + share * jnp.sum(blank - seen, 0)
             metrics["accuracy"] = jnp.mean(logits[0, -1].argmax(-1) == labels[0, -1])
         if options.lejepa_weight:
             mode = Mode(Rollout.of(0), context.train, context.rows)
