@@ -195,7 +195,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if hosts := sys.modules.get("bdh.hosts"):  # not imported here, since that would load JAX
+            hosts.abandon(2)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import platform
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -15,7 +16,8 @@ import numpy as np
 from jax._src import xla_bridge
 from jax.sharding import Mesh
 
-from bdh.config import POSITIVE, Options, option, table
+from bdh import hosts
+from bdh.config import NON_NEGATIVE, POSITIVE, Options, option, table
 from bdh.config.values import Text
 from bdh.errors import Error, first_line
 from bdh.storage.files import cache_folder
@@ -45,7 +47,19 @@ class RuntimeConfig(Options):
     )
     jit: bool = option(True, "False runs op by op, on one device, for debugging.")
     deterministic: bool = option(False, "Ask XLA for deterministic GPU operations.")
+    coordinator: str | None = option(None, "host:port of process 0. Slurm and TPU pods need none of these three.")
+    num_processes: int | None = option(None, "Processes in the run; 1 turns detection off.", POSITIVE)
+    process_id: int | None = option(None, "This process's number, from 0.", NON_NEGATIVE)
     mesh: MeshConfig = table(MeshConfig)
+
+    def validate(self) -> None:
+        given = (self.coordinator, self.num_processes, self.process_id)
+        if None in given and given not in ((None, None, None), (None, 1, None)):
+            raise Error("runtime.coordinator, runtime.num_processes and runtime.process_id go together; set all three")
+        if self.coordinator is not None and not re.fullmatch(r".+:\d{1,5}", self.coordinator):
+            raise Error(f"runtime.coordinator must be host:port, not {self.coordinator!r}")
+        if (self.process_id or 0) >= (self.num_processes or 1):
+            raise Error(f"runtime.process_id ({self.process_id}) must be below runtime.num_processes")
 
 
 def environment_layer(environ: Mapping[str, str]) -> dict[str, Any]:
@@ -68,8 +82,11 @@ def environment_layer(environ: Mapping[str, str]) -> dict[str, Any]:
     return {"runtime": layer}
 
 
-def start(config: RuntimeConfig) -> list[jax.Device]:
-    """Starts JAX as `config` asks, as far as that is still possible, and returns the devices to use."""
+def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
+    """Starts JAX as `config` asks, as far as that is still possible, and returns the devices to use.
+
+    `together` is for work that all of a cluster's processes do as one.
+    """
     backend = config.backend.lower()
     asked = jax.config.jax_platforms  # type: ignore[attr-defined]
     if xla_bridge.backends_are_initialized():
@@ -78,8 +95,10 @@ def start(config: RuntimeConfig) -> list[jax.Device]:
         _prepare(config)
         if backend == "cpu" or (backend != "auto" and asked and backend not in asked.split(",")):
             jax.config.update("jax_platforms", "cpu" if backend == "cpu" else f"{backend},cpu")
+    if together:
+        hosts.join(config.coordinator, config.num_processes, config.process_id)
     try:
-        devices = jax.devices(None if backend == "auto" else backend)
+        devices = sorted(jax.devices(None if backend == "auto" else backend), key=lambda device: device.process_index)
     except (RuntimeError, AssertionError) as error:
         jax.config.update("jax_platforms", asked)
         missing = backend if backend != "auto" else str(asked).split(",")[0]
@@ -92,6 +111,8 @@ def start(config: RuntimeConfig) -> list[jax.Device]:
         logger.warning("Running on the CPU beside an NVIDIA GPU; to use it, pip install %s", _EXTRAS["cuda"])
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    if not config.jit and jax.process_count() > 1:
+        raise Error("runtime.jit=false runs on one device, so it needs a single process")
     return devices if config.jit else devices[:1]
 
 
@@ -150,12 +171,18 @@ def make_mesh(devices: list[jax.Device], config: MeshConfig, rows: int, neuron_g
     def choices(given: int | None, count: int) -> list[int]:
         return [given] if given else [size for size in range(1, len(devices) + 1) if count % size == 0]
 
+    several = devices[-1].process_index != devices[0].process_index  # then none may be left without work
     shapes = [
         (data, neuron)
         for data in choices(config.data, rows)
         for neuron in choices(config.neuron, neuron_groups)
-        if data * neuron <= len(devices)
+        if (len(devices) if several else 1) <= data * neuron <= len(devices)
     ]
+    if not shapes and several:
+        raise Error(
+            f"runtime.mesh must use all {len(devices)} devices of a run with several processes, with data dividing "
+            f"the {rows} rows and neuron the {neuron_groups} pairs of neurons; change it or training.batch_size"
+        )
     if not shapes:
         wanted = (config.data or 1) * (config.neuron or 1)
         raise Error(f"runtime.mesh needs {wanted} devices, but JAX sees {len(devices)}")
@@ -166,7 +193,8 @@ def make_mesh(devices: list[jax.Device], config: MeshConfig, rows: int, neuron_g
 def describe(mesh: Mesh) -> str:
     device = mesh.devices.flat[0]
     layout = ", ".join(f"{name} {size}" for name, size in mesh.shape.items())
-    return f"{mesh.size} × {device.device_kind} (mesh: {layout})"
+    processes = f" in {jax.process_count()} processes" if mesh.is_multi_process else ""
+    return f"{mesh.size} × {device.device_kind}{processes} (mesh: {layout})"
 
 
 @contextlib.contextmanager

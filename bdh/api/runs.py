@@ -51,7 +51,7 @@ def train(
     kind, folder = kind_named(options.kind), None if workdir is None else RunFolder(workdir)
     if folder:
         folder.check(options)
-    devices = runtime.start(options.runtime)
+    devices = runtime.start(options.runtime, together=True)
     with runtime.placed(options.runtime, devices):
         if task is not None:
             return run.train(Program(task, options, devices), folder, _CUSTOM, "float32 weights", sinks)
@@ -103,7 +103,7 @@ def evaluate(workdir: PathLike, which: Which, sources: Sequence[Any] = (), basel
     if folder.identity().task == _CUSTOM:
         raise Error(f"{folder.path} was trained with a task of your own, which only your code can evaluate")
     config = configs.stored(folder, sources)
-    devices = runtime.start(config.runtime)
+    devices = runtime.start(config.runtime, together=True)
     with runtime.placed(config.runtime, devices):
         variables, step = checkpoints.load_variables(folder.checkpoints, which)
         kind = kind_named(config.kind)

@@ -38,6 +38,7 @@ def _training(shape: Shape, backend: str, fused: bool) -> Work:
     from bdh.language.task import LanguageTask
     from bdh.language.text.corpus import Corpus
     from bdh.language.tokenizers import ByteTokenizer
+    from bdh.training.batches import Share
     from bdh.training.program import Program
 
     devices = start_jax(backend)
@@ -45,7 +46,7 @@ def _training(shape: Shape, backend: str, fused: bool) -> Work:
     config = build(LanguageConfig, {"model": model, "training": {"batch_size": shape.rows, "block_size": shape.length}})
     text = _random_tokens(shape.rows * shape.length + 1)
     task = LanguageTask(config, Corpus(text, text, np.zeros(1, int), ByteTokenizer(), ""))
-    program, batch = Program(task, config, devices), task.train_data().batch(shape.rows)[0]
+    program, batch = Program(task, config, devices), Share(task.train_data().batch(shape.rows)[0], shape.rows)
     state = program.initial_state()
 
     def step() -> int:

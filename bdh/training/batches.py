@@ -3,8 +3,8 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import grain
 
@@ -12,9 +12,18 @@ import grain
 _THREADS = min(os.cpu_count() or 1, 16)
 _READ = grain.ReadOptions(num_threads=_THREADS, prefetch_buffer_size=_THREADS + 2)
 
+OwnRows = Callable[[int], range]  # which of a batch's rows this process feeds to its devices
+
+
+class Share(NamedTuple):
+    """This process's part of a batch of `rows` rows."""
+
+    arrays: Any
+    rows: int
+
 
 @contextlib.contextmanager
-def reading(batches: grain.MapDataset) -> Iterator[Iterator[Any]]:
+def reading(batches: grain.MapDataset) -> Iterator[Iterator[Share]]:
     iterator = iter(batches.to_iter_dataset(_READ))
     try:
         yield iterator
@@ -22,15 +31,23 @@ def reading(batches: grain.MapDataset) -> Iterator[Iterator[Any]]:
         iterator.close()
 
 
-def train_batches(stream: grain.MapDataset, batch_size: int, first: int, stop: int) -> grain.MapDataset:
-    """The batches of steps `first` to `stop` − 1."""
-    return stream[first * batch_size : stop * batch_size].batch(batch_size)
+def _shares(examples: grain.MapDataset, batch_size: int, own_rows: OwnRows) -> grain.MapDataset:
+    def share(start: int) -> Share:
+        rows = min(batch_size, len(examples) - start)
+        own = own_rows(rows)
+        return Share(examples[start + own.start : start + own.stop].batch(len(own))[0], rows)
+
+    return grain.MapDataset.range(0, len(examples), batch_size).map(share)
 
 
-def valid_batches(examples: grain.MapDataset, batch_size: int, most: int | None) -> grain.MapDataset:
+def train_batches(stream: grain.MapDataset, batch_size: int, steps: range, own_rows: OwnRows) -> grain.MapDataset:
+    return _shares(stream[steps.start * batch_size : steps.stop * batch_size], batch_size, own_rows)
+
+
+def valid_batches(examples: grain.MapDataset, batch_size: int, most: int | None, own_rows: OwnRows) -> grain.MapDataset:
     """Every example once, or at most `most` batches of examples spread evenly over the split."""
     wanted = (most or math.inf) * batch_size
     if len(examples) > wanted:
         whole = examples
         examples = grain.MapDataset.range(int(wanted)).map(lambda index: whole[index * len(whole) // int(wanted)])
-    return examples.batch(batch_size)
+    return _shares(examples, batch_size, own_rows)

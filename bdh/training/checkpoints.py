@@ -19,7 +19,9 @@ from etils import epath
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
+from bdh import hosts
 from bdh.errors import Error, first_line
+from bdh.storage.files import is_remote
 from bdh.training.processors import Sums
 from bdh.training.step import TrainState
 from bdh.training.task import Variables
@@ -27,6 +29,8 @@ from bdh.training.task import Variables
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+_COMMITTED = "commit_success.txt"  # in a bucket, where folders cannot be renamed, Orbax writes this last
 
 Which = int | Literal["latest", "best"]
 T = TypeVar("T")
@@ -74,7 +78,8 @@ def _checksum_values(items: Any) -> Any:
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    return sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal()) if folder.exists() else []
+    entries = [entry for entry in folder.iterdir() if entry.name.isdecimal()] if folder.exists() else []
+    return sorted(int(entry.name) for entry in entries if not is_remote(folder) or (entry / _COMMITTED).exists())
 
 
 def _notes(path: epath.Path) -> dict[str, Any]:
@@ -83,12 +88,19 @@ def _notes(path: epath.Path) -> dict[str, Any]:
     return notes
 
 
-def _read(path: epath.Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], Progress]:
-    notes = _notes(path)
-    items = ocp.load_checkpointables(path, wanted)
-    if _checksum_values({name: items[name] for name in wanted}) != {name: notes["checksums"][name] for name in wanted}:
+def _load_alone(path: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
+    """This process's shards. Orbax would wait at a barrier for a process that has met damage and left."""
+    context = ocp.Context()
+    context.multiprocessing.primary_host = jax.process_index()
+    context.multiprocessing.active_processes = {jax.process_index()}
+    with context:
+        return ocp.load_checkpointables(path, wanted)
+
+
+def _verified(items: dict[str, Any], notes: dict[str, Any]) -> Progress:
+    if _checksum_values(items) != {name: notes["checksums"][name] for name in items}:
         raise ValueError("an array does not match its checksum")
-    return items, Progress(**notes["progress"])
+    return Progress(**notes["progress"])
 
 
 def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Path], T]) -> T:
@@ -101,14 +113,23 @@ def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Pa
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds
             problem = f"{folder / str(step)} is damaged ({first_line(error)})"
-            if step != steps[0]:
+            if step != steps[0] and (folder / str(step)).exists():
                 logger.warning("%s; using the one before it", problem)
     raise Error(f"no usable checkpoint in {folder}: {problem}")
 
 
 def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
     """The variables of one checkpoint, as NumPy arrays, and its step."""
-    steps = saved_steps(folder)
+    while True:
+        steps = saved_steps(folder)
+        try:
+            return _load_variables(folder, steps, which)
+        except Error:
+            if saved_steps(folder) == steps:  # else a run that is still training has pruned what was being read
+                raise
+
+
+def _load_variables(folder: epath.Path, steps: list[int], which: Which) -> tuple[Variables, int]:
     if which == "best":
         best = _newest_whole(folder, steps, _notes)["progress"]["best_step"]
         if best is None:
@@ -120,11 +141,10 @@ def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
         steps = [int(which)]
 
     def read(path: epath.Path) -> tuple[Variables, int]:
-        _notes(path)
-        stored = ocp.metadata(path, "variables").metadata
+        notes, stored = _notes(path), ocp.metadata(path, "variables").metadata
         wanted = {name: np.empty(leaf.shape, leaf.dtype) for name, leaf in stored.items()}
-        items, progress = _read(path, {"variables": wanted})
-        return traverse_util.unflatten_dict(items["variables"], sep="|"), progress.step
+        flat = _load_alone(path, {"variables": wanted})["variables"]
+        return traverse_util.unflatten_dict(flat, sep="|"), _verified({"variables": flat}, notes).step
 
     return _newest_whole(folder, steps, read)
 
@@ -180,21 +200,30 @@ class Checkpointer:
 
     def restore(self, abstract: TrainState) -> tuple[TrainState, Progress] | None:
         """The newest whole checkpoint, placed as `abstract` says. Damaged newer ones are renamed, not deleted."""
-        steps = saved_steps(self._folder)
+        steps = hosts.on_leader(self._sweep)
         if not steps:
             return None
         wanted = _items(abstract)
 
         def read(path: epath.Path) -> tuple[dict[str, Any], Progress]:
-            stored = _notes(path)["checksums"]
+            notes = _notes(path)
+            stored = notes["checksums"]
             if strangers := [name for item in wanted for name in stored[item].keys() ^ wanted[item].keys()]:
                 raise Error(f"{path} does not fit this task: only one of them has {min(strangers).replace('|', '/')}")
-            return _read(path, wanted)
+            try:
+                items = _load_alone(path, wanted)
+            except Exception:
+                hosts.anyone(True)
+                raise
+            if hosts.anyone(False):
+                raise ValueError("another process cannot read its part")
+            return items, _verified(items, notes)
 
         items, progress = _newest_whole(self._folder, steps, read)
         for step in steps:
-            if step > progress.step:
-                (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{uuid.uuid4().hex[:6]}")
+            if step > progress.step and hosts.is_leader():
+                with _reporting_failure(self._folder):
+                    (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{uuid.uuid4().hex[:6]}")
 
         def rebuild(tree: Any, item: str) -> Any:
             return jax.tree.unflatten(jax.tree.structure(tree), [items[item][name] for name in wanted[item]])
@@ -213,13 +242,25 @@ class Checkpointer:
         (response, progress), self._pending = self._pending, None
         with _reporting_failure(self._folder):
             response.result()
-            self._prune(progress.best_step)
+            if hosts.is_leader():
+                self._prune(progress.best_step)
 
     def _prune(self, best: int | None) -> None:
         for step in saved_steps(self._folder)[: -self._keep_latest]:
             if step != best and not (self._keep_every and step % self._keep_every == 0):
-                # Renamed first, so that a kill never leaves half of a checkpoint under its name.
-                (self._folder / str(step)).rename(self._folder / f"{step}.deleting")
-        for entry in self._folder.iterdir():
-            if entry.name.endswith((".deleting", ".orbax-checkpoint-tmp")):
-                entry.rmtree()
+                # Disowned first, so that a kill never leaves half of a checkpoint looking whole.
+                if is_remote(self._folder):
+                    (self._folder / str(step) / _COMMITTED).unlink()
+                else:
+                    (self._folder / str(step)).rename(self._folder / f"{step}.deleting")
+        self._sweep()
+
+    def _sweep(self) -> list[int]:
+        """Removes what was being written or deleted when a process died, and lists the steps that remain."""
+        steps = saved_steps(self._folder)
+        with _reporting_failure(self._folder):
+            for entry in list(self._folder.iterdir()) if self._folder.exists() else []:
+                uncommitted = entry.name.isdecimal() and int(entry.name) not in steps
+                if uncommitted or entry.name.endswith((".deleting", ".orbax-checkpoint-tmp")):
+                    entry.rmtree()
+        return steps

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from bdh import hosts
 from bdh.errors import Error
 from bdh.training import batches
 from bdh.training.checkpoints import Checkpointer, Progress
@@ -29,7 +30,7 @@ def validation_events(
     examples = program.task.valid_data()
     if examples is None or not len(examples):
         return
-    chosen = batches.valid_batches(examples, program.config.training.batch_size, most)
+    chosen = batches.valid_batches(examples, program.config.training.batch_size, most, program.own_rows)
     epoch = max(step - 1, 0) // program.steps_per_epoch + 1
     with batches.reading(chosen) as source:
         for index, batch in enumerate(source):
@@ -51,23 +52,33 @@ class Loop:
     def __post_init__(self) -> None:
         self._options = self.program.config.training
         self._in_flight: collections.deque[Metrics] = collections.deque()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._vote = time.monotonic(), hosts.Vote()
 
     def run(self) -> str:
         """Trains until the end or a stop, and says which."""
         program, progress, size = self.program, self.progress, self._options.batch_size
         if not self._done():
             stream = program.task.train_stream(program.config.seed, size)
-            with batches.reading(batches.train_batches(stream, size, progress.step, program.total_steps)) as source:
+            steps = range(progress.step, program.total_steps)
+            with batches.reading(batches.train_batches(stream, size, steps, program.own_rows)) as source:
                 for batch in self._timed(source):
                     self._step(batch)
-                    stopping = self.stop.signal is not None
-                    self._validate_and_save(stopping)
+                    stopping, overdue = self._ask_hosts()
+                    self._validate_and_save(stopping or overdue)
                     if self._done():
                         break
                     if stopping:
                         return "interrupted"
         return "finished" if progress.step >= program.total_steps else "stopped early"
+
+    def _ask_hosts(self) -> tuple[bool, bool]:
+        """Whether any process has had a signal, and whether any finds a checkpoint overdue."""
+        late = time.monotonic() - self._saved_at >= 60 * self._options.checkpoint_minutes
+        if late:
+            self._saved_at = time.monotonic()  # the answer may lag, and asking twice would save twice
+        number, overdue = self._vote([self.stop.signal or 0, late])
+        self.stop.signal = self.stop.signal or number or None
+        return bool(number), bool(overdue)
 
     def _done(self) -> bool:
         patience = self._options.early_stopping_patience
@@ -99,7 +110,7 @@ class Loop:
                     "Lower optimizer.learning_rate, or set optimizer.grad_clip_norm or optimizer.zclip."
                 )
 
-    def _validate_and_save(self, stopping: bool) -> None:
+    def _validate_and_save(self, urgent: bool) -> None:
         options, progress = self._options, self.progress
 
         def due(frequency: int | None) -> bool:
@@ -107,9 +118,8 @@ class Loop:
 
         if self._done() or due(options.eval_frequency):
             self._validate()
-        overdue = time.monotonic() - self._saved_at >= 60 * options.checkpoint_minutes
         kept = due(options.checkpoint_frequency) or due(options.keep_every) or progress.best_step == progress.step
-        if kept or overdue or stopping or self._done():
+        if kept or urgent or self._done():
             self._await_steps()
             progress.sums = self.events.settled().sums  # also puts every line up to here on disk first
             self.checkpointer.save(self.state, progress)
@@ -129,8 +139,9 @@ class Loop:
                 scratch.emit(event)
             self._judge(scratch)
             self._report(validation(None) if self._done() else held)
-        variables = jax.device_get({**program.frozen, **self.state.variables})
-        self.events.emit(Artifacts(progress.step, program.task.artifacts(variables, self._done())))
+        variables = hosts.fetch({**program.frozen, **self.state.variables})
+        if hosts.is_leader():
+            self.events.emit(Artifacts(progress.step, program.task.artifacts(variables, self._done())))
 
     def _report(self, events: Iterable[Event]) -> Processor:
         for event in events:

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from bdh import runtime
 from bdh.errors import Error, first_line
 from bdh.training import optimizer, step
+from bdh.training.batches import Share
 from bdh.training.config import RunConfig
 from bdh.training.step import Metrics, Split, TrainState
 from bdh.training.task import Task, Variables
@@ -89,22 +90,44 @@ class Program:
         most = min(most, self.task.micro_batch_rows(self.mesh.local_devices[0]) or most)
         return Split(devices, next(count for count in range(1, own + 1) if own % count == 0 and own // count <= most))
 
-    def place(self, batch: Any) -> Any:
-        rows = len(jax.tree.leaves(batch)[0])
-        spec = PartitionSpec("data") if self._devices_for(rows) > 1 else PartitionSpec()
-        return jax.device_put(batch, NamedSharding(self.mesh, spec))
+    def _batch_sharding(self, rows: int) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec("data") if self._devices_for(rows) > 1 else PartitionSpec())
+
+    def own_rows(self, rows: int) -> range:
+        """The rows of a batch that lie on this process's devices."""
+        places = self._batch_sharding(rows).addressable_devices_indices_map((rows,)).values()
+        spans = [range(rows)[place[0]] for place in places if place]
+        return range(min(span.start for span in spans), max(span.stop for span in spans))
+
+    def place(self, share: Share) -> Any:
+        sharding = self._batch_sharding(share.rows)
+        if not self.mesh.is_multi_process:
+            return jax.device_put(share.arrays, sharding)
+        return jax.tree.map(
+            lambda own: jax.make_array_from_process_local_data(sharding, own, (share.rows, *own.shape[1:])),
+            share.arrays,
+        )
 
     def initial_state(self) -> TrainState:
         with jax.set_mesh(self.mesh):
             return self._initial(self.seed)
 
-    def train(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+    def train(self, state: TrainState, batch: Share) -> tuple[TrainState, Metrics]:
         """Queues one step. It takes over the buffers of `state`."""
         with jax.set_mesh(self.mesh):
             return self.step(state, self.frozen, self.place(batch), self.seed)
 
-    def validate(self, variables: Variables, batch: Any, at_step: int, index: int) -> Metrics:
-        split = self._split(len(jax.tree.leaves(batch)[0]))
+    def abstract_arguments(self) -> tuple[Any, ...]:
+        """What `step` takes, as shapes, for lowering it without allocating."""
+        rows = self.config.training.batch_size
+        sharding, example = self._batch_sharding(rows), self.task.train_stream(0, rows)[:1].batch(1)[0]
+        batch = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype, sharding=sharding), example
+        )
+        return self.abstract_state, self.frozen, batch, self.seed
+
+    def validate(self, variables: Variables, batch: Share, at_step: int, index: int) -> Metrics:
+        split = self._split(batch.rows)
         with jax.set_mesh(self.mesh):
             everything = {**self.frozen, **variables}
             return self._valid(

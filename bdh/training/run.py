@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from bdh import runtime
+from bdh import hosts, runtime
 from bdh.errors import Error
 from bdh.training import checkpoints
 from bdh.training.checkpoints import Checkpointer, Progress
@@ -56,29 +56,44 @@ def train(program: Program, folder: RunFolder | None, task_kind: str, detail: st
     identity = Identity(task_kind, task.fingerprint(), program.total_steps)
     # All that can refuse a new run comes before its folder is made.
     inherited = None if folder and folder.has_checkpoint() else _inherited_variables(program)
-    folder = folder or RunFolder.fresh(config.kind)
-    with folder.claimed(), explaining_memory():
-        folder.check(config)
-        folder.check_identity(identity)
-        _notice_stretch(program, folder)
-        checkpointer = Checkpointer(folder.checkpoints, options.keep_checkpoints, options.keep_every)
-        state, progress = checkpointer.restore(program.abstract_state) or (_first_state(program, inherited), Progress())
-        folder.describe(config, identity, task.files())
-        history = folder.rewind(progress.step)
+    home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))
+    with contextlib.ExitStack() as claim, explaining_memory():
 
-        standard = [
-            ProgressSink(),
-            JsonLinesSink(folder.metrics),
-            ArtifactSink(folder.path / "samples"),
-            TensorBoardSink(folder.path),
-            CurvesSink(folder.path / "curves.png", history),
-            SummarySink(folder.path, history),
-        ]
-        processor = Processor([*standard, *sinks], options.log_frequency, task.summarize, progress.sums)
+        def admit() -> None:
+            claim.enter_context(home.claimed())
+            home.check(config)
+            home.check_identity(identity)
+            _notice_stretch(program, home)
+
+        def prepare() -> None:
+            home.describe(config, identity, task.files())
+            home.rewind(progress.step)
+
+        hosts.on_leader(admit)
+        checkpointer = Checkpointer(home.checkpoints, options.keep_checkpoints, options.keep_every)
+        state, progress = checkpointer.restore(program.abstract_state) or (_first_state(program, inherited), Progress())
+        hosts.on_leader(prepare)
+        if hosts.anyone(not (home.path / "run.json").exists()):
+            raise Error(f"not every process sees {home.path}; choose a --workdir on a shared file system or a bucket")
+
+        everyone = [*_standard_sinks(home), *sinks] if hosts.is_leader() else []
+        processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
         description = f"{runtime.describe(program.mesh)}, {detail}, {program.parameter_count:,} parameters"
-        start = Start(f"{description}; run folder {folder.path}", progress.step, program.total_steps, task.unit)
+        start = Start(f"{description}; run folder {home.path}", progress.step, program.total_steps, task.unit)
         state = _supervise(program, state, progress, checkpointer, processor, start)
-        return Run(folder.path, state, folder.history())
+        return Run(home.path, state, hosts.on_leader(home.history))
+
+
+def _standard_sinks(folder: RunFolder) -> list[Sink]:
+    history = folder.history()
+    return [
+        ProgressSink(),
+        JsonLinesSink(folder.metrics),
+        ArtifactSink(folder.path / "samples"),
+        TensorBoardSink(folder.path),
+        CurvesSink(folder.path / "curves.png", history),
+        SummarySink(folder.path, history),
+    ]
 
 
 def _supervise(
@@ -140,7 +155,7 @@ def _notice_stretch(program: Program, folder: RunFolder) -> None:
 
 def evaluate(program: Program, variables: Variables, step: int) -> Record:
     """The task's metrics over its whole validation split."""
-    processor = Processor([ProgressSink()], summarize=program.task.summarize)
+    processor = Processor([ProgressSink()] if hosts.is_leader() else [], summarize=program.task.summarize)
     processor.emit(Start(runtime.describe(program.mesh), step, step, program.task.unit))
     try:
         with explaining_memory():

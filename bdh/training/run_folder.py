@@ -14,7 +14,7 @@ from etils import epath
 
 from bdh.config import build, to_dict
 from bdh.config.layers import binding_differences
-from bdh.errors import Error, first_line
+from bdh.errors import Error, first_line, import_extra
 from bdh.storage.files import is_remote, is_stray, locked, write_atomically, writing
 from bdh.training import checkpoints
 from bdh.training.config import RunConfig
@@ -39,9 +39,11 @@ class Identity:
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        self.path = epath.Path(
-            path if is_remote(path) else Path(path).expanduser().resolve()
-        )  # Orbax needs it absolute
+        if is_remote(path):
+            if not os.fspath(path).startswith("gs://"):
+                raise Error(f"the workdir {path} is neither a folder nor a gs:// URL; mount other stores as folders")
+            import_extra("gcsfs", "gcs", f"the workdir {path}")
+        self.path = epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())  # absolute, for Orbax
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
 
@@ -146,6 +148,8 @@ class RunFolder:
         write_atomically(self.path / "config.json", json.dumps(to_dict(config), indent=2) + "\n")
         for name, text in files.items():
             write_atomically(self.path / name, text)
+        for draft in () if is_remote(self.path) else Path(self.path).glob(".*.partial"):  # of a killed process
+            draft.unlink(missing_ok=True)
 
     def history(self) -> list[Record]:
         """The lines of metrics.jsonl, without any that a crash tore."""
@@ -157,8 +161,7 @@ class RunFolder:
                     records.append(record)
         return records
 
-    def rewind(self, step: int) -> list[Record]:
+    def rewind(self, step: int) -> None:
         """Drops the lines that were written after a checkpoint, since they are about to be written again."""
         kept = [record for record in self.history() if record["step"] <= step]
         write_atomically(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
-        return kept

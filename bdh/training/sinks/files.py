@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from bdh.training.events import End, Record, Sink, Start
 from bdh.training.task import Artifact
 
 _FRAME_MILLISECONDS = 700
+_FLUSH_SECONDS = 10
 
 
 class JsonLinesSink(Sink):
@@ -60,27 +62,42 @@ class ArtifactSink(Sink):
 
 
 class TensorBoardSink(Sink):
+    """Writes events directly. `SummaryWriter` has a thread of its own, and hangs if a full disk ends that."""
+
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
         self._writer: Any = None
+        self._flushed = time.monotonic()
 
     def on_start(self, event: Start) -> None:
-        from tensorboardX import SummaryWriter  # slow to import, so done here, beside the first compilation
+        import tensorboardX  # slow to import, so done here, beside the first compilation
 
+        self._summaries, self._protos = tensorboardX.summary, tensorboardX.proto.event_pb2
         with writing(self._folder):
-            self._writer = SummaryWriter(str(self._folder), purge_step=event.step + 1, flush_secs=10)
+            self._writer = tensorboardX.event_file_writer.EventsWriter(str(self._folder / "events"), f".{event.step}")
+        # A start hides what an earlier process wrote beyond the checkpoint.
+        self._write(event.step + 1, session_log=self._protos.SessionLog(status=self._protos.SessionLog.START))
+
+    def _write(self, step: int, **contents: Any) -> None:
+        with writing(self._folder):
+            self._writer.write_event(self._protos.Event(wall_time=time.time(), step=step, **contents))
+            if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+                self._writer.flush()
+                self._flushed = time.monotonic()
 
     def on_record(self, record: Record) -> None:
         for name, value in record.items():
             if name not in ("step", "split", "epoch") and value is not None:
-                self._writer.add_scalar(f"{record['split']}/{name}", value, record["step"])
+                self._write(record["step"], summary=self._summaries.scalar(f"{record['split']}/{name}", value))
 
     def on_artifact(self, step: int, name: str, value: Artifact) -> None:
         if isinstance(value, str):
-            self._writer.add_text(name, "    " + value.replace("\n", "\n    "), step)  # a Markdown code block
+            summary = self._summaries.text(name, "    " + value.replace("\n", "\n    "))  # a Markdown code block
         else:
-            self._writer.add_image(name, _pixels(value if value.ndim == 3 else value[-1]), step, dataformats="HWC")
+            summary = self._summaries.image(name, _pixels(value if value.ndim == 3 else value[-1]), dataformats="HWC")
+        self._write(step, summary=summary)
 
     def on_end(self, event: End) -> None:
         if self._writer is not None:
-            self._writer.close()
+            with writing(self._folder):
+                self._writer.close()

@@ -1,0 +1,138 @@
+"""Kills `bdh train` at random moments, and checks that the run still equals an unbroken one.
+
+python experiments/benchmarks/faults.py kills --count=50 --seed=0
+python experiments/benchmarks/faults.py memory --count=20000      (Linux)
+"""
+
+import argparse
+import collections
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+_CONFIG = {
+    "dataset": {"type": "text", "text": "".join(f"{n} dragons hatch from {n * 7 % 10} eggs.\n" for n in range(120))},
+    "model": {"n_layer": 1, "n_embd": 16, "n_head": 2, "dropout": 0.1, "rotary_embedding": "rope_alibi"},
+    "training": {"block_size": 16, "batch_size": 4, "carry_state": True, "log_frequency": 1, "eval_frequency": 20},
+    "optimizer": {"zclip": True},
+    "generation": {"max_tokens": 0},
+}
+_STEPS_A_KILL = 30  # more than a process gets done before its kill
+
+
+def start(workdir: Path, steps: int, *flags: str) -> subprocess.Popen[bytes]:
+    config = workdir.parent / "config.json"
+    config.write_text(json.dumps(_CONFIG))
+    command = [sys.executable, "-m", "bdh", "train", f"--config={config}", f"--workdir={workdir}"]
+    with (workdir.parent / "log.txt").open("ab") as log:
+        return subprocess.Popen([*command, f"--config.training.max_iters={steps}", *flags], stdout=log, stderr=log)
+
+
+def wait_for(condition: Callable[[], bool], process: subprocess.Popen[bytes], folder: Path) -> None:
+    while not condition():
+        if process.poll() is not None:
+            raise RuntimeError(f"bdh ended with {process.returncode}:\n{(folder / 'log.txt').read_text()[-2000:]}")
+        time.sleep(0.002)
+
+
+def logged_step(workdir: Path) -> int:
+    try:
+        with (workdir / "metrics.jsonl").open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - 1000))
+            return json.loads(file.read().split(b"\n")[-2])["step"]
+    except (OSError, IndexError, ValueError):
+        return 0
+
+
+def _drafts(workdir: Path) -> set[tuple[Path, int]]:
+    """Checkpoints being written."""
+    try:
+        return {(path, path.stat().st_ctime_ns) for path in workdir.glob("checkpoints/*-tmp")}
+    except FileNotFoundError:
+        return set()
+
+
+def _kill_once(workdir: Path, steps: int, moment: str, rng: random.Random, start_seconds: float) -> None:
+    step, drafts = logged_step(workdir), _drafts(workdir)
+    condition, longest = {
+        "starting": (lambda: True, start_seconds),
+        "making the folder": (workdir.exists, 0.02),
+        "stepping": (lambda: logged_step(workdir) > step + 3, 0.1),
+        "saving": (lambda: bool(_drafts(workdir) - drafts), 0.1),
+    }[moment]
+    with start(workdir, steps, "--config.training.checkpoint_frequency=5") as process:
+        try:
+            wait_for(condition, process, workdir.parent)
+            deadline = time.monotonic() + rng.uniform(0, longest)
+            wait_for(lambda: time.monotonic() > deadline or logged_step(workdir) > step + 15, process, workdir.parent)
+        finally:
+            process.kill()
+
+
+def _finish(workdir: Path, steps: int) -> float:
+    """Runs to the end, and returns the seconds until it logged a step."""
+    began = time.monotonic()
+    with start(workdir, steps) as process:
+        wait_for(lambda: logged_step(workdir) > 0, process, workdir.parent)
+        seconds = time.monotonic() - began
+        wait_for(lambda: process.poll() == 0, process, workdir.parent)
+    return seconds
+
+
+def kills(folder: Path, count: int, seed: int) -> dict[str, object]:
+    import jax
+
+    import bdh
+
+    rng, steps = random.Random(seed), _STEPS_A_KILL * count
+    broken, unbroken = folder / "broken", folder / "unbroken"
+    start_seconds = _finish(unbroken, steps)
+    later = rng.choices(["starting", "stepping", "saving"], [1, 2, 2], k=count)
+    moments, torn = ["making the folder", "saving", "stepping", *later][:count], 0
+    for moment in moments:
+        before = _drafts(broken)
+        _kill_once(broken, steps, moment, rng, start_seconds)
+        torn += bool(_drafts(broken) - before)
+    reached = logged_step(broken)
+    _finish(broken, steps)
+
+    def weights(run: Path) -> list[bytes]:
+        return [leaf.tobytes() for leaf in jax.tree.leaves(jax.device_get(bdh.load(run).variables))]
+
+    return {
+        "kills": dict(collections.Counter(moments)),
+        "left a checkpoint half written": torn,
+        "step at the last kill": reached,
+        "damaged checkpoints": len(list(broken.glob("checkpoints/*damaged*"))),
+        "same weights": weights(broken) == weights(unbroken),
+        "same metrics.jsonl": (broken / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes(),
+    }
+
+
+def memory(folder: Path, steps: int, seed: int) -> dict[str, object]:
+    """Resident megabytes at each tenth of a run, with the usual rates of logging, validating and saving."""
+    workdir, sizes = folder / "run", {}
+    usual = ["--config.training.log_frequency=50", "--config.training.eval_frequency=500", f"--config.seed={seed}"]
+    with start(workdir, steps + 1000, *usual) as process:
+        for step in range(steps // 10, steps + 1, steps // 10):
+            wait_for(lambda: logged_step(workdir) >= step, process, folder)  # noqa: B023
+            status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+            sizes[f"MB at step {step}"] = round(int(status["VmRSS"].split()[0]) / 1024)
+    return dict(sizes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("trial", choices=["kills", "memory"])
+    parser.add_argument("--count", type=int, required=True, help="kills, or steps")
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        report = {"kills": kills, "memory": memory}[flags.trial](Path(scratch), flags.count, flags.seed)
+    print(json.dumps(report, indent=2))
+    sys.exit(any(value is False for value in report.values()))

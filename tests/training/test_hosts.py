@@ -1,0 +1,174 @@
+"""Two real processes on loopback, beside meshes of simulated devices."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import bdh
+from bdh import hosts, runtime
+from experiments.benchmarks.faults import logged_step, wait_for
+from tests.helpers import ROOT, TINY, TINY_VISION, assert_close
+
+LANGUAGE = [TINY, {"model.rotary_embedding": "rope_alibi", "training.carry_state": True, "training.eval_frequency": 0}]
+_VISION = [TINY_VISION, {"vision.dropout": 0.1, "training.max_iters": 3, "training.eval_frequency": 0}]
+SIGREG = [*_VISION, {"mode.type": "lejepa", "vision.projection_batch_norm": True}]
+GDPO = [
+    *_VISION,
+    {"mode": {"type": "saccade", "num_glimpses": 2, "glimpse_size": 4, "glimpse_patch_size": 2, "pyramid_levels": 1}},
+    {"mode.gdpo": {"enabled": True, "group_size": 2}, "mode.inner_steps": 1, "mode.subsamples": 1},
+]
+SIX_STEPS = {"training.max_iters": 6, "optimizer.lr_schedule": {"type": "constant"}}
+
+
+def mesh(data, neuron):
+    return {"runtime.mesh": {"data": data, "neuron": neuron}}
+
+
+def losses(workdir):
+    lines = map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines())
+    return [line["loss"] for line in lines if line["split"] == "train"]
+
+
+@contextlib.contextmanager
+def two_processes(sources, workdir, devices=1, program=("-m", "bdh", "train")):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = {"coordinator": f"127.0.0.1:{free.getsockname()[1]}", "num_processes": 2}
+    processes, environment = [], {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+    try:
+        for index in range(2):
+            config = bdh.load_config(*sources, {"runtime": cluster | {"process_id": index}})
+            Path(f"{index}.json").write_text(config.to_json())
+            with Path(f"log{index or ''}.txt").open("w") as log:
+                command = [sys.executable, *program, f"--config={index}.json", f"--workdir={workdir}"]
+                processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment))
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def train_in_two(sources, workdir, code=0, **options):
+    with two_processes(sources, workdir, **options) as processes:
+        assert [process.wait(300) for process in processes] == [code, code], Path("log.txt").read_text()
+
+
+def test_every_layout_gives_the_same_losses_and_resumes_from_any_other():
+    """One run passes from layout to layout, so that each both writes and reads a checkpoint."""
+    unbroken = bdh.train(bdh.load_config(*LANGUAGE, SIX_STEPS, {"training.max_iters": 12}), "unbroken")
+    for index, layout in enumerate([(1, 1), (4, 1), "two processes", (1, 4), (2, 2), (1, 1)]):
+        sources = [*LANGUAGE, SIX_STEPS, {"training.max_iters": 2 * index + 2}]
+        if layout == "two processes":
+            train_in_two([*sources, mesh(1, 4)], "run", devices=2)  # so that no process holds a whole matrix
+            assert "4 × cpu in 2 processes (mesh: data 1, neuron 4)" in Path("log.txt").read_text()
+            assert "step" not in Path("log1.txt").read_text()
+        else:
+            run = bdh.train(bdh.load_config(*sources, mesh(*layout)), "run")
+    np.testing.assert_allclose(losses("run"), losses("unbroken"), atol=1e-4, rtol=0)
+    assert_close(run.state.carry, unbroken.state.carry)
+
+
+@pytest.mark.parametrize("sources", [SIGREG, GDPO], ids=["sigreg", "gdpo"])
+def test_statistics_over_the_batch_span_devices_and_processes(sources):
+    with two_processes([*sources, mesh(2, 2)], "two", devices=2) as processes:
+        bdh.train(bdh.load_config(*sources), "one")
+        assert [process.wait(300) for process in processes] == [0, 0], Path("log.txt").read_text()
+    np.testing.assert_allclose(losses("two"), losses("one"), atol=1e-4, rtol=0)
+
+
+def test_a_signal_to_one_process_stops_both_and_damage_sends_both_back():
+    endless = [*LANGUAGE, SIX_STEPS, mesh(2, 1), {"training.max_iters": 10**6, "training.checkpoint_frequency": 4}]
+    with two_processes(endless, "run") as processes:
+        wait_for(lambda: logged_step(Path("run")) > 5, processes[0], Path())
+        processes[1].send_signal(signal.SIGTERM)
+        assert [process.wait(120) for process in processes] == [143, 143]
+    last = bdh.load("run").step
+    assert last == len(losses("run"))
+
+    shutil.rmtree(f"run/checkpoints/{last}/training/ocdbt.process_1")
+    with two_processes(endless, "run") as processes:
+        wait_for(lambda: logged_step(Path("run")) > last, processes[0], Path())
+        processes[0].send_signal(signal.SIGINT)
+        assert [process.wait(120) for process in processes] == [130, 130]
+    assert f"{last} is damaged" in Path("log.txt").read_text()
+    bdh.train(bdh.load_config(*LANGUAGE, SIX_STEPS, {"training.max_iters": last + 1}), "one")
+    np.testing.assert_allclose(losses("run")[: last + 1], losses("one"), atol=1e-4, rtol=0)
+
+
+_COUNTING = """
+import sys, grain, jax, numpy as np, bdh
+
+class Counting(bdh.Task):
+    read = set()
+    def init(self, key): return {"params": {"w": np.zeros(())}}
+    def loss(self, variables, batch, context): return ((variables["params"]["w"] - batch) ** 2).mean()
+    def train_data(self): return grain.MapDataset.range(12)
+    def train_stream(self, *_): return self.train_data().map(lambda row: self.read.add(row) or row)
+    def valid_data(self): return grain.MapDataset.range(7)
+
+config, workdir = (flag.split("=")[1] for flag in sys.argv[1:])
+run = bdh.train(config, workdir, task=Counting())
+print("read", sorted(Counting.read), "loss", round(run.metrics["valid"]["loss"]))
+with bdh.training.run_folder.RunFolder("busy").claimed() if jax.process_index() == 0 else open(config):
+    try: bdh.train(config, "busy", task=Counting())
+    except bdh.Error as error: print(error)
+"""
+
+
+def test_each_process_reads_its_share_and_hears_the_leaders_refusal():
+    options = {"training": {"batch_size": 4, "max_iters": 3}, "optimizer.learning_rate": 1e-6}
+    train_in_two([options], "run", program=("-c", _COUNTING))
+    for log, rows in (("log.txt", [0, 1, 4, 5, 8, 9]), ("log1.txt", [2, 3, 6, 7, 10, 11])):
+        assert f"read {rows} loss 13" in Path(log).read_text()
+        assert "in use by another run" in Path(log).read_text()
+
+
+def test_slurm_is_detected_only_with_several_tasks():
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "localhost"}
+    assert hosts.detect_cluster(step | {"SLURM_NTASKS": "2"}) == "slurm"
+    assert hosts.detect_cluster(step | {"SLURM_NTASKS": "1"}) is None
+    assert hosts.detect_cluster({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2"}) is None  # a batch script, before srun
+
+
+@pytest.mark.parametrize(("names", "found"), [("a,b", "gketpu"), ("localhost", None)])
+def test_a_tpu_pod_is_detected_only_with_several_hosts(names, found, monkeypatch):
+    monkeypatch.setattr(hosts.clusters.GceTpuCluster, "is_env_present", lambda: False)
+    monkeypatch.setattr(hosts.clusters.GkeTpuCluster, "is_env_present", lambda: True)
+    monkeypatch.setattr(hosts.clusters.GkeTpuCluster, "get_process_count", lambda: len(names.split(",")))
+    assert hosts.detect_cluster({}) == found
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"coordinator": "127.0.0.1:1"}, "go together"),
+        ({"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0}, "host:port"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2}, "must be below"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 0}, "already started"),
+        ({"mesh": {"data": 3}}, "must divide the 4 rows"),
+        ({"mesh": {"neuron": 3}}, "must divide the 8 pairs"),
+        ({"mesh": {"data": 4, "neuron": 2}}, "needs 8 devices"),
+    ],
+)
+def test_a_wrong_layout_is_named(options, cause):
+    jax.devices()
+    with pytest.raises(bdh.Error, match=cause):
+        bdh.train(bdh.load_config(TINY, {"runtime": options}), "run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("rows", "layout"), [(4, (4, 1)), (6, (2, 2)), (5, (1, 4))])
+def test_left_alone_the_mesh_divides_rows_and_neurons(rows, layout):
+    chosen = runtime.make_mesh(jax.devices(), runtime.MeshConfig(), rows, 8)
+    assert chosen.devices.shape == layout
