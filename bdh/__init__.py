@@ -8,6 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bdh import analysis
+    from bdh.api.analyses import analyze, merge
     from bdh.api.configs import load_config
     from bdh.api.runs import load, train
     from bdh.core.layer import BDHLayer
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from bdh.vision.saccade.pyramid import build_pyramid
 
 _HOMES = {
+    "api.analyses": ["analyze", "merge"],
     "api.configs": ["load_config"],
     "api.runs": ["load", "train"],
     "core.layer": ["BDHLayer"],
@@ -46,6 +49,8 @@ __all__ = [
     "Outputs",
     "Sink",
     "Task",
+    "analysis",
+    "analyze",
     "build_pyramid",
     "from_official",
     "gdpo_advantages",
@@ -55,11 +60,14 @@ __all__ = [
     "load_config",
     "make_optimizer",
     "make_schedule",
+    "merge",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "analysis":
+        return importlib.import_module("bdh.analysis")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"bdh.{module}"), name)

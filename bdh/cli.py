@@ -21,6 +21,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "step": {"help": "latest (the default), best, or a number"},
     **{name: {"help": f"sets generation.{name}"} for name in _SAMPLING},
     "baselines": {"action": "store_true", "help": "vision: also probe each rollout length, pixels, and no training"},
+    "text": {"help": "what the model reads; its validation split by default"},
+    "text_file": {"metavar": "FILE", "help": "a file that holds that text"},
     "n_layer": {"type": int, "help": "how many layers the weights were trained with"},
     "output": {"metavar": "FILE", "help": "the .safetensors file to write"},
     "cases": {"help": "names, with commas between them; the quick ones by default"},
@@ -79,6 +81,20 @@ def _evaluate(flags: argparse.Namespace) -> None:
     print(json.dumps(runs.evaluate(flags.workdir, flags.step or "latest", flags.sources, flags.baselines)))
 
 
+def _analyze(flags: argparse.Namespace) -> None:
+    """Write report.html, a look inside a language run."""
+    from bdh.api import analyses
+
+    print(analyses.analyze(flags.workdir, analyses.given_text(flags.text, flags.text_file), flags.step or "latest"))
+
+
+def _merge(flags: argparse.Namespace) -> None:
+    """Make a run with the neurons of two others."""
+    from bdh.api import analyses
+
+    print(analyses.merge(flags.words[1], flags.words[2], flags.workdir, flags.step or "latest"))
+
+
 def _import(flags: argparse.Namespace) -> None:
     """Turn an official .pt or .safetensors file into a run."""
     from bdh.api import exchange
@@ -107,6 +123,8 @@ _COMMANDS = {
     "build-vocab": _Command(_build_vocab, (*_CONFIG, "workdir")),
     "generate": _Command(_generate, (*_CONFIG, "workdir", "step", *_SAMPLING), ("workdir",)),
     "evaluate": _Command(_evaluate, (*_CONFIG, "workdir", "step", "baselines"), ("workdir",)),
+    "analyze": _Command(_analyze, ("workdir", "step", "text", "text_file"), ("workdir",)),
+    "merge": _Command(_merge, ("workdir", "step"), ("workdir",), ("RUN_A", "RUN_B")),
     "import": _Command(_import, (*_CONFIG, "workdir", "n_layer"), ("workdir",), ("FILE",)),
     "export": _Command(_export, ("workdir", "step", "output"), ("workdir", "output")),
     "benchmark": _Command(_benchmark, ("backend", "cases", "repeats")),

@@ -20,17 +20,32 @@ from bdh.language.weight_files import read_weights, write_weights
 from bdh.training import checkpoints
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
+from bdh.training.task import Variables
 
 logger = logging.getLogger(__name__)
 
 _FROM_WEIGHTS = ("vocab_size", "n_layer", "n_embd", "n_head", "mlp_internal_dim_multiplier")
 
 
-def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sources: Sequence[Any] = ()) -> RunFolder:
-    """Makes a run at step 0. `sources` may name the dataset to evaluate on, or a tokenizer."""
-    folder, path = RunFolder(workdir), Path(file).expanduser()
+def unused_folder(workdir: PathLike) -> RunFolder:
+    folder = RunFolder(workdir)
     if folder.has_checkpoint():
         raise Error(f"{folder.path} already holds a run; choose a new --workdir")
+    return folder
+
+
+def write_run(folder: RunFolder, config: LanguageConfig, variables: Variables, tokenizer: tokenizers.Tokenizer) -> None:
+    """Makes a run at step 0 from weights that were not trained in it."""
+    folder.check(config)
+    with folder.claimed():
+        folder.describe(config, Identity("language", IMPORTED, 0), {"vocab.json": tokenizer.to_json()})
+        folder.rewind(0)
+        checkpoints.save_variables(folder.checkpoints, variables)
+
+
+def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sources: Sequence[Any] = ()) -> RunFolder:
+    """Makes a run at step 0. `sources` may name the dataset to evaluate on, or a tokenizer."""
+    folder, path = unused_folder(workdir), Path(file).expanduser()
     early = configs.compose(sources, "language")
     with runtime.placed(early.runtime, runtime.start(early.runtime)):
         tensors, notes = read_weights(path)
@@ -48,13 +63,9 @@ def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sourc
         for key in _FROM_WEIGHTS:
             if getattr(config.model, key) != getattr(model.config, key):
                 raise Error(f"the config sets model.{key}, but these weights make it {getattr(model.config, key)}")
-        tokenizer = stored or _configured_tokenizer(config, path)
-
-        folder.check(config)
-        with folder.claimed():
-            folder.describe(config, Identity("language", IMPORTED, 0), {"vocab.json": tokenizer.to_json()})
-            folder.rewind(0)
-            checkpoints.save_variables(folder.checkpoints, variables)
+        if config.model.type != "bdh":
+            raise Error(f"the config sets model.type={config.model.type}, but these weights are BDH's")
+        write_run(folder, config, variables, stored or _configured_tokenizer(config, path))
     return folder
 
 

@@ -41,15 +41,15 @@ def _product_backward(dtype: jnp.dtype, form: str, kept: tuple[Array, Array], g:
 product.defvjp(_product_forward, _product_backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def gram(q: Array, dtype: jnp.dtype) -> Array:
-    """q·qᵀ. Queries are keys, so the gradient is the one product (g + gᵀ)·q."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def gram(q: Array, dtype: jnp.dtype, detach: bool = False) -> Array:
+    """q·qᵀ. Queries are keys, so the gradient is the one product (g + gᵀ)·q, or g·q with the keys detached."""
     return _multiply("abT", q, q, dtype)
 
 
 gram.defvjp(
-    lambda q, dtype: (gram(q, dtype), q.astype(dtype)),
-    lambda dtype, q, g: (_multiply("ab", g + g.mT, q, dtype),),
+    lambda q, dtype, detach: (gram(q, dtype), q.astype(dtype)),
+    lambda dtype, detach, q, g: (_multiply("ab", g if detach else g + g.mT, q, dtype),),
 )
 
 

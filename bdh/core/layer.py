@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bdh.core import dropout, plain, positions, sharding, tuned
+from bdh.core.inspection import Recorder
 from bdh.core.numerics import current_device, product_dtype
-from bdh.core.types import Attention, DType, Scheme, Settings, State, Surroundings, Weights
+from bdh.core.types import Attention, DType, Round, Scheme, Settings, State, Surroundings, Weights
 from bdh.errors import Error
 
 normal_init = nn.initializers.normal(0.02)
@@ -39,6 +40,7 @@ class BDHLayer(nn.Module):
     alibi_slopes: tuple[float, ...] | None = None
     relu_threshold: float = 0.0
     dropout: float = 0.0
+    detach_attention: bool = False
     fused_kernels: bool = True
     block_size: int | None = None
     dtype: DType = "auto"
@@ -77,6 +79,7 @@ class BDHLayer(nn.Module):
         reset: Array | None = None,
         train: bool = False,
         rows: Array | None = None,
+        _recorder: Recorder | None = None,
     ) -> tuple[Array, State | None]:
         """Maps v (B, T, d) to v (B, T, d), and returns the state after it.
 
@@ -86,13 +89,13 @@ class BDHLayer(nn.Module):
             reset: (B, T), true on the first token of a document, which hears nothing before it.
             train: turns dropout on. It then needs a "dropout" key in `rngs`.
             rows: (B,) each row's number in the global batch, for dropout; 0 to B − 1 by default.
+
+        With "intermediates" mutable, it sows "density" (B, samples, 2): the shares of x and of y that are
+        non-zero, over all layers, at every 16th token.
         """
         self._check(v, state, mask, reset)
         batch, length, _ = v.shape
-        timeline = positions.make_timeline(
-            jnp.ones((batch, length), bool) if mask is None else jnp.asarray(mask, bool),
-            jnp.zeros((batch, length), bool) if reset is None else jnp.asarray(reset, bool),
-        )
+        timeline = positions.timeline_of((batch, length), mask, reset)
         start = jnp.zeros(batch, jnp.int32) if state is None else state.position
         position, end = positions.advance(timeline, start)
 
@@ -108,14 +111,29 @@ class BDHLayer(nn.Module):
             noise = dropout.make_noise(self.make_rng("dropout"), rows, position, self.n_head, self._neurons)
             around = around._replace(noise=noise)
 
-        axes = sharding.ambient_axes(batch, self._neurons)
+        axes = sharding.Axes(None, None) if _recorder else sharding.ambient_axes(batch, self._neurons)
         rate = self.dropout if train else 0.0
         dtype = product_dtype(self.dtype)
-        settings = Settings(self.attention, scheme, self.relu_threshold, rate, dtype, self._neurons, bool(axes.neuron))
-        plan = self._plan(length) if self.fused_kernels else None
+        settings = Settings(
+            self.attention,
+            scheme,
+            self.relu_threshold,
+            rate,
+            dtype,
+            self.detach_attention,
+            self._neurons,
+            bool(axes.neuron),
+        )
         weights = Weights(self.encoder, self.encoder_v, self.decoder)
-        rho = None if state is None else state.rho
-        v, rho = _run(weights, v.astype(jnp.float32), rho, around, settings, plan, self.n_layer, axes)
+        given = (weights, v.astype(jnp.float32), None if state is None else state.rho, around)
+        if _recorder:
+            watched = functools.partial(plain.layer, s=settings, tap=_recorder)
+            v, rho, firing = _rounds(watched, self.n_layer, settings, *given)
+        else:
+            plan = self._plan(length) if self.fused_kernels else None
+            v, rho, firing = _run(*given, settings, plan, self.n_layer, axes)
+        shares = firing / (self.n_layer * self.n_head * self._neurons)
+        self.sow("intermediates", "density", shares / jnp.array([1, 1 - rate]))  # as if without dropout
         return v, None if rho is None else State(rho, end)
 
     @nn.nowrap
@@ -127,8 +145,9 @@ class BDHLayer(nn.Module):
     def _check(self, v: Array, state: State | None, mask: Array | None, reset: Array | None) -> None:
         if v.ndim != 3 or v.shape[-1] != self.n_embd or 0 in v.shape:
             raise Error(f"the layer takes a non-empty (rows, tokens, {self.n_embd}) array, not {v.shape}")
-        if self.attention != "causal" and any(given is not None for given in (state, mask, reset)):
-            raise Error(f"{self.attention} attention takes no state, mask or reset; only causal attention does")
+        extras = (state, mask, reset, self.detach_attention or None)
+        if self.attention != "causal" and any(given is not None for given in extras):
+            raise Error(f"{self.attention} attention takes no state, mask or reset, and cannot be detached")
         for name, flags in (("mask", mask), ("reset", reset)):
             if flags is not None and jnp.shape(flags) != v.shape[:2]:
                 raise Error(f"{name} has shape {jnp.shape(flags)}, but the tokens have {v.shape[:2]}")
@@ -147,6 +166,25 @@ def shape_problem(neurons: int, heads: int, scheme: Any = None) -> str | None:
     return None
 
 
+def _rounds(
+    layer: Callable[..., Round],
+    depth: int,
+    s: Settings,
+    weights: Weights,
+    v: Array,
+    rho: Array | None,
+    around: Surroundings,
+) -> tuple[Array, Array | None, Array]:
+    """`layer`, `depth` times over: the last v, every ρ (B, L, H, K, d), and the sum of `firing`."""
+    rounds = []
+    for index in range(depth):
+        noise = around.noise and dropout.for_layer(around.noise, index)
+        rounds.append(layer(weights, v, None if rho is None else rho[:, index], around._replace(noise=noise)))
+        v = rounds[-1].v
+    states = jax.tree.map(lambda *each: jnp.stack(each, 1), *(each.rho for each in rounds))
+    return v, states, s.sum_over_shards(functools.reduce(jnp.add, (each.firing for each in rounds)))
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
 def _run(
     weights: Weights,
@@ -157,16 +195,7 @@ def _run(
     plan: tuned.Plan | None,
     depth: int,
     axes: sharding.Axes,
-) -> tuple[Array, Array | None]:
+) -> tuple[Array, Array | None, Array]:
     path: Callable[..., Any] = plain.layer if plan is None else functools.partial(tuned.layer, plan=plan)
     layer = jax.jit(functools.partial(path, s=settings))  # traced and differentiated once for all rounds
-
-    def layers(weights: Weights, v: Array, rho: Array | None, around: Surroundings) -> tuple[Array, Array | None]:
-        states = []
-        for index in range(depth):
-            noise = around.noise and dropout.for_layer(around.noise, index)
-            v, state = layer(weights, v, None if rho is None else rho[:, index], around._replace(noise=noise))
-            states.append(state)
-        return v, jax.tree.map(lambda *each: jnp.stack(each, 1), *states)
-
-    return sharding.per_shard(layers, axes, around)(weights, v, rho, around)
+    return sharding.per_shard(functools.partial(_rounds, layer, depth, settings), axes, around)(weights, v, rho, around)

@@ -1,5 +1,8 @@
 """The BDH layer as its equations read. The tuned path is tested against this one."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,14 +10,19 @@ from jax.nn import relu
 
 from bdh.core import dropout, positions
 from bdh.core.numerics import ROW_EPSILON, einsum, layer_norm
-from bdh.core.types import Settings, Surroundings, Weights
+from bdh.core.types import Round, Settings, Surroundings, Weights, density_samples
 
 
 def layer(
-    weights: Weights, v: Array, rho: Array | None, around: Surroundings, s: Settings
-) -> tuple[Array, Array | None]:
-    """One layer: v (B, T, d) and ρ (B, H, K, d) to their next values."""
-    x = relu(einsum("btd,hdn->bhtn", v, weights.encoder, s.dtype) - s.threshold)
+    weights: Weights,
+    v: Array,
+    rho: Array | None,
+    around: Surroundings,
+    s: Settings,
+    tap: Callable[[Any, Array], Array] = lambda name, activations: activations,
+) -> Round:
+    """One layer: v (B, T, d) and ρ (B, H, K, d) to their next values. `tap` may watch or change x and y."""
+    x = tap("x", relu(einsum("btd,hdn->bhtn", v, weights.encoder, s.dtype) - s.threshold))
     if s.attention == "causal":
         a, rho = causal_attention(x, v, rho, around, s)
     else:
@@ -22,8 +30,10 @@ def layer(
     y = relu(einsum("bhtd,hdn->bhtn", layer_norm(a), weights.encoder_v, s.dtype) - s.threshold) * x
     if around.noise is not None:
         y *= dropout.keep_factor(around.noise.tokens[:, None, :, None], around.noise.neurons[:, None], s.dropout)
+    y = tap("y", y)
     update = s.sum_over_shards(einsum("bhtn,hnd->btd", y, weights.decoder, s.dtype))
-    return layer_norm(v + layer_norm(update)), rho
+    firing = jnp.stack([(density_samples(each, 2) > 0).sum((1, 3), jnp.float32) for each in (x, y)], -1)
+    return Round(layer_norm(v + layer_norm(update)), rho, firing)
 
 
 def causal_attention(x: Array, v: Array, rho: Array | None, around: Surroundings, s: Settings) -> tuple[Array, Array]:
@@ -31,8 +41,9 @@ def causal_attention(x: Array, v: Array, rho: Array | None, around: Surroundings
     timeline, rotation = jax.tree.map(lambda field: field[:, None], (around.timeline, around.rotation))
     gamma = positions.decay(timeline, None if around.slopes is None else around.slopes[:, None, None])
     q = positions.rotate(x, rotation, s.scheme)
-    a = einsum("bhts,bsd->bhtd", gamma.pairs * einsum("bhtk,bhsk->bhts", q, q, s.dtype), v, s.dtype)
-    written = einsum("bhsk,bsd->bhkd", gamma.write * q, v, s.dtype)
+    k, v = jax.lax.stop_gradient((q, v)) if s.detach else (q, v)
+    a = einsum("bhts,bsd->bhtd", gamma.pairs * einsum("bhtk,bhsk->bhts", q, k, s.dtype), v, s.dtype)
+    written = einsum("bhsk,bsd->bhkd", gamma.write * k, v, s.dtype)
     if rho is not None:
         a += gamma.read * einsum("bhtk,bhkd->bhtd", q, rho, s.dtype)
         written += gamma.keep * rho

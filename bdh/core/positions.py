@@ -21,8 +21,9 @@ class Decay(NamedTuple):
     keep: Array  # (..., 1, 1) the incoming ρ reaching the outgoing one
 
 
-def make_timeline(real: Array, reset: Array) -> Timeline:
-    reset = reset & real
+def timeline_of(shape: tuple[int, ...], mask: Array | None, reset: Array | None) -> Timeline:
+    real = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask, bool)
+    reset = jnp.zeros(shape, bool) if reset is None else jnp.asarray(reset, bool) & real
     clock = jnp.cumsum(real, -1, dtype=jnp.int32) - real
     return Timeline(real, reset, clock, jnp.cumsum(reset, -1, dtype=jnp.int32))
 

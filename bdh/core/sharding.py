@@ -43,7 +43,7 @@ def ambient_axes(rows: int, neurons: int) -> Axes:
 
 
 def per_shard(layers: Callable[..., Any], axes: Axes, around: Surroundings) -> Callable[..., Any]:
-    """Has each device run `layers(weights, v, rho, around) -> (v, rho)` on its own rows and neurons."""
+    """Has each device run `layers(weights, v, rho, around) -> (v, rho, firing)` on its own rows and neurons."""
     if axes == (None, None):
         return layers
     rows: Any = P(axes.data)
@@ -53,7 +53,7 @@ def per_shard(layers: Callable[..., Any], axes: Axes, around: Surroundings) -> C
     return jax.shard_map(
         layers,
         in_specs=(axes.weights(), rows, axes.rho(), Surroundings(*around_specs)),  # type: ignore[arg-type]
-        out_specs=(rows, axes.rho()),
+        out_specs=(rows, axes.rho(), rows),
         check_vma=False,
     )
 

@@ -15,7 +15,7 @@ from jax import Array
 from bdh.core import kernels, positions
 from bdh.core.kernels import gram, layer_norm, product
 from bdh.core.numerics import ROW_EPSILON
-from bdh.core.types import Settings, Surroundings, Timeline, Weights
+from bdh.core.types import Round, Settings, Surroundings, Timeline, Weights, density_samples
 
 _UNROLLED_CHUNKS = 4  # more chunks than this go through a scan, which keeps compile time flat
 _ROW_BUDGET = 2 << 30  # bytes of activations that a row may keep for the backward pass
@@ -42,14 +42,12 @@ def make_plan(platform: str, chunk: int | None, tokens: int, width: int, row_byt
     return Plan(chunk or automatic, platform != "cpu" or tokens == 1, row_bytes > _ROW_BUDGET)
 
 
-def layer(
-    weights: Weights, v: Array, rho: Array | None, around: Surroundings, s: Settings, plan: Plan
-) -> tuple[Array, Array | None]:
+def layer(weights: Weights, v: Array, rho: Array | None, around: Surroundings, s: Settings, plan: Plan) -> Round:
     """One layer: v (B, T, d) and ρ (B, H, K, d) to their next values."""
     flat = v.reshape(-1, v.shape[-1])
     noise = around.noise
 
-    def head(own: tuple[Weights, Array | None, Array | None, Array | None]) -> tuple[Array, Array | None]:
+    def head(own: tuple[Weights, Array | None, Array | None, Array | None]) -> Round:
         w, rho, slope, neuron_seeds = own
         seeds = None if noise is None or neuron_seeds is None else (noise.tokens.reshape(-1, 1), neuron_seeds)
         x = kernels.relu(product(flat, w.encoder, s.dtype) - s.threshold)
@@ -59,18 +57,21 @@ def layer(
         else:
             a = _bidirectional_attention(x_rows, v, s)
         drive = product(layer_norm(a.reshape(flat.shape)), w.encoder_v, s.dtype) - s.threshold
-        return product(kernels.gate(drive, x, seeds, s.dropout), w.decoder, s.dtype), rho
+        y = kernels.gate(drive, x, seeds, s.dropout)
+        firing = [(density_samples(each.reshape(x_rows.shape), 1) > 0).sum(-1, jnp.float32) for each in (x, y)]
+        return Round(product(y, w.decoder, s.dtype), rho, jnp.stack(firing, -1))
 
     run = jax.checkpoint(head) if plan.recompute else head
     by_head = (weights, None if rho is None else rho.swapaxes(0, 1), around.slopes, noise and noise.neurons)
     if plan.batch_heads:
-        stacked, rho = jax.vmap(run, out_axes=(0, 1))(by_head)
-        update = stacked.sum(0)
+        stacked, rho, counts = jax.vmap(run, out_axes=Round(0, 1, 0))(by_head)  # type: ignore[arg-type]
+        update, firing = stacked.sum(0), counts.sum(0)
     else:
         heads = [run(_take(by_head, h)) for h in range(len(weights.encoder))]
-        update = functools.reduce(jnp.add, (update for update, _ in heads))
-        rho = jax.tree.map(lambda *each: jnp.stack(each, 1), *(rho for _, rho in heads))
-    return layer_norm(flat + layer_norm(s.sum_over_shards(update))).reshape(v.shape), rho
+        updates, states, counts = zip(*heads, strict=True)
+        update, firing = functools.reduce(jnp.add, updates), functools.reduce(jnp.add, counts)
+        rho = jax.tree.map(lambda *each: jnp.stack(each, 1), *states)
+    return Round(layer_norm(flat + layer_norm(s.sum_over_shards(update))).reshape(v.shape), rho, firing)
 
 
 def _take(tree: Any, index: Any) -> Any:
@@ -92,8 +93,9 @@ def _causal_attention(
     def step(rho: Array | None, piece: tuple[Array, Array, Timeline]) -> tuple[Array, Array]:
         q, v, timeline = piece
         gamma = positions.decay(timeline, around.slopes)
-        a = product(gamma.pairs * gram(q, s.dtype), v, s.dtype)
-        written = product(q, gamma.write * v, s.dtype, "aTb")  # pruned after the last chunk, if unused
+        k, v = jax.lax.stop_gradient((q, v)) if s.detach else (q, v)
+        a = product(gamma.pairs * gram(q, s.dtype, s.detach), v, s.dtype)
+        written = product(k, gamma.write * v, s.dtype, "aTb")  # pruned after the last chunk, if unused
         if rho is None:
             return written, a
         return gamma.keep * rho + written, a + gamma.read * product(q, rho, s.dtype)

@@ -30,6 +30,19 @@ class State(NamedTuple):
     position: Array  # (B,) tokens since the start of the row's document
 
 
+class Round(NamedTuple):
+    """What one layer gives."""
+
+    v: Array  # (B, T, d)
+    rho: Array | None  # (B, H, K, d)
+    firing: Array  # (B, samples, 2) how many of this device's x and y are non-zero at `density_samples`
+
+
+def density_samples(by_token: Array, axis: int) -> Array:
+    """Every 16th token, counting back from the last. Counting neurons at all of them would slow the step."""
+    return jax.lax.slice_in_dim(by_token, (by_token.shape[axis] - 1) % 16, None, 16, axis)
+
+
 class Timeline(NamedTuple):
     """Each token's place within one call. All fields are (..., T)."""
 
@@ -71,6 +84,7 @@ class Settings:
     threshold: float
     dropout: float
     dtype: jnp.dtype  # of the operands of products
+    detach: bool  # whether attention's keys and values pass no gradient
     neurons: int  # N, over all shards
     sharded: bool  # whether this device holds only some of each head's neurons
 

@@ -3,9 +3,9 @@
 import dataclasses
 
 from bdh.config import POSITIVE, option, table
-from bdh.language.model import BDHConfig
 from bdh.language.sampling import GenerationConfig
 from bdh.language.text.config import DatasetConfig
+from bdh.language.transformer import ModelConfig
 from bdh.training.config import RunConfig, TrainingConfig
 
 
@@ -19,5 +19,5 @@ class LanguageTrainingConfig(TrainingConfig):
 class LanguageConfig(RunConfig):
     training: LanguageTrainingConfig = table(LanguageTrainingConfig)
     dataset: DatasetConfig = table(DatasetConfig, free=True)  # a run knows its data by content
-    model: BDHConfig = table(BDHConfig)
+    model: ModelConfig = table(ModelConfig)
     generation: GenerationConfig = table(GenerationConfig, free=True)

@@ -94,6 +94,8 @@ def from_official(state_dict: Mapping[str, Any], n_layer: int = 6, **options: An
 
 def to_official(config: BDHConfig, variables: Variables) -> dict[str, np.ndarray]:
     """The official state dict, if the official code computes the same function from it."""
+    if "layer" not in variables["params"]:
+        raise Error("the official code is BDH, so it cannot run model.type=transformer")
     if config.rotary_embedding != "rope":
         lacks = "PoPE" if config.rotary_embedding == "pope" else "decay"
         raise Error(

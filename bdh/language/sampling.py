@@ -14,7 +14,7 @@ from jax import Array
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
 from bdh.core.types import State
 from bdh.errors import Error
-from bdh.language.model import BDH
+from bdh.language.model import TokenModel
 from bdh.language.tokenizers import Tokenizer
 from bdh.training.task import Variables
 
@@ -82,7 +82,7 @@ class Cursor(NamedTuple):
 class Sampler:
     """Holds the compiled programs for one model."""
 
-    def __init__(self, model: BDH, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: TokenModel, tokenizer: Tokenizer) -> None:
         self._model, self._tokenizer = model, tokenizer
         ids = np.arange(model.config.vocab_size or 256)
         self._allowed = (ids < tokenizer.vocab_size) & ~np.isin(ids, tokenizer.unused)

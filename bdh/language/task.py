@@ -1,6 +1,5 @@
 """Next-token prediction as a task on the loop."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -13,17 +12,24 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from bdh.core import sharding, tuned
-from bdh.core.types import DATA_AXIS, NEURON_AXIS
+from bdh.core.types import DATA_AXIS, NEURON_AXIS, density_samples
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
 from bdh.language.loss import token_losses
-from bdh.language.model import BDH
 from bdh.language.sampling import Sampler
 from bdh.language.text import windows
 from bdh.language.text.corpus import Corpus
+from bdh.language.transformer import make_model
 from bdh.training.task import Artifact, Context, Outputs, Task, Variables
 
 _CPU_TOKENS = 512  # a core's share at once: enough for large products, few enough to stay near the cache
+
+
+def _density(sown: Variables, mask: Array | None) -> dict[str, Array]:
+    [shares] = sown["layer"]["density"]
+    weights = jnp.ones(shares.shape[:2]) if mask is None else density_samples(mask, 1)
+    x, y = (shares * weights[..., None]).sum((0, 1)) / jnp.maximum(weights.sum(), 1)
+    return {"x_density": x, "y_density": y}
 
 
 class LanguageTask(Task):
@@ -42,30 +48,34 @@ class LanguageTask(Task):
             raise Error(f"model.vocab_size ({config.model.vocab_size}) is below the tokenizer's {needed}; unset it")
         self.config, self.corpus = config, corpus
         self._vocab_size = config.model.vocab_size or needed
-        self.model = BDH(dataclasses.replace(config.model, vocab_size=self._vocab_size))
+        self.model = make_model(config.model, self._vocab_size, length)
         self.width = config.model.n_embd
         self._neurons = config.model.mlp_internal_dim_multiplier * self.width // config.model.n_head
-        self.neuron_groups = sharding.neuron_groups(self._neurons)
+        self.neuron_groups = sharding.neuron_groups(self._neurons) if config.model.type == "bdh" else 1
 
     def init(self, key: Array) -> Variables:
         return self.model.init(key, jnp.zeros((1, 1), jnp.int32))
 
     def loss(self, variables: Variables, batch: Mapping[str, Array], context: Context) -> Outputs:
         tokens, targets = batch["tokens"], batch["targets"]
-        model = self.model.bind(variables, rngs={"dropout": context.key})
+        model = self.model.bind(variables, rngs={"dropout": context.key}, mutable="intermediates")
         v, state = model.features(
             tokens, context.carry, reset=batch.get("reset"), train=context.train, rows=context.rows
         )
         losses = token_losses(model.readout, v, targets, self._vocab_size)
+        density = (
+            _density(model.variables["intermediates"], batch.get("mask")) if "intermediates" in model.variables else {}
+        )
         if context.train:
-            return Outputs(losses.mean(), count=losses.size, carry=None if context.carry is None else state)
+            return Outputs(losses.mean(), density, losses.size, None if context.carry is None else state)
 
         mask = batch["mask"]  # padding comes last in a window, so the model need not know of it
         late = mask & (jnp.arange(mask.shape[1]) >= mask.shape[1] // 2)
         lengths = jnp.asarray(self.corpus.tokenizer.byte_lengths())[targets]
         sums = {"bytes": (lengths * mask).sum(), "late_nats": (losses * late).sum(), "late_share": late.sum()}
         count = jnp.maximum(mask.sum(), 1)
-        return Outputs((losses * mask).sum() / count, {name: total / count for name, total in sums.items()}, mask.sum())
+        means = {name: total / count for name, total in sums.items()}
+        return Outputs((losses * mask).sum() / count, means | density, mask.sum())
 
     def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
         if "bytes" not in means:
@@ -75,6 +85,7 @@ class LanguageTask(Task):
             "bits_per_byte": loss / math.log(2) / (means["bytes"] or math.nan),
             "perplexity": math.exp(loss) if loss < 700 else math.inf,
             "second_half_loss": means["late_nats"] / (means["late_share"] or math.nan),
+            **{name: value for name, value in means.items() if name.endswith("density")},
         }
 
     def train_data(self) -> grain.MapDataset:
@@ -95,6 +106,15 @@ class LanguageTask(Task):
         if path == ("carry", "rho"):
             return sharding.Axes(DATA_AXIS, NEURON_AXIS).rho()
         return super().partition(path, shape)
+
+    def optimizer_labels(self, params: Any) -> Any:
+        if self.config.model.type == "bdh":
+            return super().optimizer_labels(params)
+
+        def label(path: tuple[Any, ...], leaf: Array) -> str:
+            return "no_decay" if leaf.ndim == 1 else "matrix" if path[0].key.startswith("blocks") else "default"
+
+        return jax.tree.map_with_path(label, params)
 
     def micro_batch_rows(self, device: jax.Device) -> int | None:
         model, length = self.config.model, self.config.training.block_size

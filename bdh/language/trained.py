@@ -16,9 +16,9 @@ from bdh.core.types import State
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
 from bdh.language.loss import token_losses
-from bdh.language.model import BDH
 from bdh.language.sampling import GenerationConfig, Sampler
 from bdh.language.tokenizers import Tokenizer
+from bdh.language.transformer import make_model
 from bdh.training.task import Variables
 
 _SCORE_TOKENS = 256  # a call
@@ -49,7 +49,7 @@ class LanguageModel:
         self._vocab_size = len(variables["params"]["embed"])
         if tokenizer.vocab_size > self._vocab_size:
             raise Error(f"vocab.json has {tokenizer.vocab_size} tokens, but the weights have {self._vocab_size}")
-        self.model = BDH(dataclasses.replace(config.model, vocab_size=self._vocab_size))
+        self.model = make_model(config.model, self._vocab_size, config.training.block_size)
         self.variables, self.tokenizer, self.step = jax.device_put(variables), tokenizer, step
         self._defaults = config.generation
         self._sampler = Sampler(self.model, tokenizer)

@@ -100,7 +100,7 @@ class RunFolder:
         if not self.has_checkpoint():
             return
         if identity.data == IMPORTED:
-            raise self._refusal("it holds imported weights, and no optimizer state")
+            raise self._refusal("it holds imported or merged weights, and no optimizer state")
         stored = self.stored_config()
         if stored.get("kind") != config.kind:
             raise self._refusal(f"it is a {stored.get('kind')} run")

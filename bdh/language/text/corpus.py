@@ -12,7 +12,7 @@ import numpy as np
 
 from bdh.config import to_dict
 from bdh.errors import Error
-from bdh.language.text import documents, sources
+from bdh.language.text import documents, parallel, sources
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.documents import Piece
 from bdh.language.tokenizers import CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
@@ -90,8 +90,9 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 def _write(folder: Path, source: sources.Source, tokenizer: Tokenizer, dtype: np.dtype) -> None:
     config = source.config
-    train = documents.text_pieces(config.text) if config.text else documents.file_pieces(source.train, config)
-    splits = [train, documents.file_pieces(source.validation, config)] if source.validation else [train]
+    read = parallel.pieces if config.type == "parallel" else documents.file_pieces
+    train = documents.text_pieces(config.text) if config.text else read(source.train, config)
+    splits = [train, read(source.validation, config)] if source.validation else [train]
     content, ends, total = hashlib.blake2b(digest_size=16), [], 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "starts.bin").open("wb") as starts:
         for pieces in splits:

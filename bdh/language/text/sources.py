@@ -69,6 +69,9 @@ def locate(config: DatasetConfig) -> Source:
             cache = cache_folder(config.cache_dir).resolve()
             validation = [p for name in config.validation_files for p in _expand(name, "validation_files", cache)]
             return _without_overlap(_expand(config.path or "", "path", cache), validation, config)
+        case "parallel":
+            validation = [path for name in config.validation_files for path in _by_language(name, config)]
+            return _without_overlap(_by_language(config.path or "", config), validation, config)
         case _:
             return _from_hub(_with_preset(config))
 
@@ -78,6 +81,13 @@ def _without_overlap(train: list[Path], validation: list[Path], config: DatasetC
     if not train:
         raise Error("dataset.validation_files takes every file, which leaves none to train on")
     return Source(train, validation, config)
+
+
+def _by_language(pattern: str, config: DatasetConfig) -> list[Path]:
+    paths = [Path(pattern.replace("{language}", name)).expanduser().resolve() for name in config.languages]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise Error(f"dataset: {pattern} stands for {missing[0]}, which is not a file; check it and dataset.languages")
+    return paths
 
 
 def _expand(pattern: str, key: str, cache: Path) -> list[Path]:

@@ -17,15 +17,28 @@ _REDRAW_SECONDS = 300
 _COLUMNS = 3
 
 
-def plot_curves(history: Sequence[Record]) -> Any:
-    """A matplotlib figure with a panel for each metric."""
-    from matplotlib.figure import Figure
+def new_figure(width: float, height: float) -> Any:
+    """A matplotlib figure that leaves pyplot's global state alone, yet shows itself in a notebook."""
+    from matplotlib.figure import Figure  # slow to import
 
+    figure: Any = Figure(figsize=(width, height), layout="constrained")
+    figure._repr_png_ = lambda: _png(figure)
+    return figure
+
+
+def _png(figure: Any) -> bytes:
+    data = io.BytesIO()
+    figure.savefig(data, format="png", dpi=90)
+    return data.getvalue()
+
+
+def plot_curves(history: Sequence[Record]) -> Any:
+    """A matplotlib figure with a panel for each metric of a run's `history`."""
     records = [record for record in history if record["split"] in _SPLITS]
     names = list(dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)]))
     columns = min(len(names), _COLUMNS)
     rows = math.ceil(len(names) / columns)
-    figure = Figure(figsize=(4 * columns, 2.8 * rows), layout="constrained")
+    figure = new_figure(4 * columns, 2.8 * rows)
     for index, name in enumerate(names):
         axes = figure.add_subplot(rows, columns, index + 1, title=name.replace("_", " "), xlabel="step")
         for colour, (split, style) in enumerate(_SPLITS.items()):
@@ -55,7 +68,5 @@ class CurvesSink(Sink):
             self._draw()
 
     def _draw(self) -> None:
-        data = io.BytesIO()
-        plot_curves(self._history).savefig(data, format="png", dpi=90)
-        write_atomically(self._path, data.getvalue())
+        write_atomically(self._path, _png(plot_curves(self._history)))
         self._drawn = time.monotonic()

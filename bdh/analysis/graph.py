@@ -1,0 +1,84 @@
+"""The neuron graph G = decoder · encoder: how strongly one neuron's y drives another's x in the next layer."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import networkx as nx
+import numpy as np
+
+from bdh.analysis import walk
+from bdh.errors import Error
+from bdh.language.trained import LanguageModel
+
+_BLOCK = 1 << 23  # entries of G at once
+_MOST_EDGES = 2_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class NeuronGraph:
+    """The entries of G that reach `threshold`.
+
+    Attributes:
+        edges: (E, 2) from and to.
+        in_degrees: (n,)
+        out_degrees: (n,)
+        modularity: Louvain's, without directions or weights, for "model", and for a "random" graph and a
+            thresholded "low_rank" Gaussian product with as many neurons and edges.
+    """
+
+    threshold: float
+    modularity: dict[str, float]
+    edges: np.ndarray = dataclasses.field(repr=False)
+    in_degrees: np.ndarray = dataclasses.field(repr=False)
+    out_degrees: np.ndarray = dataclasses.field(repr=False)
+
+
+def _blocks(left: np.ndarray, right: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """left · right, flat, a few rows at a time, each with the index of its first entry."""
+    rows = max(1, _BLOCK // len(left))
+    for first in range(0, len(left), rows):
+        yield first * len(left), (left[first : first + rows] @ right).ravel()
+
+
+def _largest(left: np.ndarray, right: np.ndarray, count: int, floor: float = -np.inf) -> tuple[np.ndarray, float]:
+    """The (row, column) of at most `count` largest entries that reach `floor`, and the least of them."""
+    places, values = np.zeros(0, int), np.zeros(0, np.float32)
+    for offset, block in _blocks(left, right):
+        found = np.flatnonzero(block >= floor)
+        places, values = np.append(places, offset + found), np.append(values, block[found])
+        if len(values) > count:
+            kept = np.argpartition(values, -count)[-count:]
+            places, values = places[kept], values[kept]
+            floor = values.min()
+    return np.stack(np.divmod(np.sort(places), len(left)), 1), float(values.min(initial=np.inf))
+
+
+def _modularity(edges: np.ndarray, seed: int) -> float:
+    graph = nx.Graph(edge for edge in edges.tolist() if edge[0] != edge[1])
+    if not graph.number_of_edges():
+        return float("nan")
+    return nx.community.modularity(graph, nx.community.louvain_communities(graph, seed=seed))
+
+
+def neuron_graph(lm: LanguageModel, threshold: float | None = None, degree: float = 4, seed: int = 0) -> NeuronGraph:
+    """Keeps the entries of at least `threshold`, or without one, the largest `degree` · n. G is never whole."""
+    width = walk.bdh_model(lm).config.n_embd
+    weights = lm.variables["params"]["layer"]
+    left, right = np.asarray(weights["decoder"]).reshape(-1, width), np.hstack(list(np.asarray(weights["encoder"])))
+    neurons = len(left)
+    if threshold is None:
+        if not 1 <= degree * neurons <= _MOST_EDGES:
+            raise Error(f"degree must give between 1 and {_MOST_EDGES:,} edges among {neurons} neurons, not {degree}")
+        edges, threshold = _largest(left, right, round(degree * neurons))
+    else:
+        edges, _ = _largest(left, right, _MOST_EDGES + 1, threshold)
+        if not 1 <= len(edges) <= _MOST_EDGES:
+            raise Error(f"the threshold {threshold} keeps {'too many' if len(edges) else 'no'} edges; try degree")
+
+    rng = np.random.default_rng(seed)
+    uniform = np.stack(np.divmod(rng.choice(neurons**2, len(edges), replace=False), neurons), 1)
+    gaussian = (rng.standard_normal(each.shape, np.float32) for each in (left, right))
+    graphs = {"model": edges, "random": uniform, "low_rank": _largest(next(gaussian), next(gaussian), len(edges))[0]}
+    out_degrees, in_degrees = (np.bincount(ends, minlength=neurons) for ends in edges.T)
+    modularity = {name: _modularity(each, seed) for name, each in graphs.items()}
+    return NeuronGraph(threshold, modularity, edges, in_degrees, out_degrees)

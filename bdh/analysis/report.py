@@ -1,0 +1,79 @@
+"""One self-contained page about a language run."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from bdh.analysis import page, plots, synapses, walk
+from bdh.analysis.graph import neuron_graph
+from bdh.analysis.reading import read
+from bdh.language.model import BDH
+from bdh.language.trained import LanguageModel
+from bdh.training.events import Record
+from bdh.training.sinks.plots import plot_curves
+
+_COLOURED = 4000  # tokens
+_TRACED = 120  # characters
+
+
+def _surprise(tokens: Sequence[str], nats: np.ndarray) -> str:
+    shown = f" The first {_COLOURED:,} are shown." if len(tokens) > _COLOURED else ""
+    explanation = f"Darker tokens were harder to predict. The mean is {np.nanmean(nats):.3f} nats over {len(tokens):,}."
+    return page.section("Surprise", explanation + shown, page.coloured_text(tokens[:_COLOURED], nats[:_COLOURED]))
+
+
+def _inside(lm: LanguageModel, text: str) -> Iterator[str]:
+    reading = read(lm, text)
+    yield page.section(
+        "Sparsity",
+        f"On this text {reading.x_density.mean():.1%} of x and {reading.y_density.mean():.1%} of y are non-zero.",
+        page.picture(plots.plot_density(reading), "Density by layer and by position"),
+    )
+    yield _surprise(reading.tokens, reading.surprise)
+    yield page.section(
+        "Activity",
+        "Darker tokens had more non-zero y, over all layers.",
+        page.coloured_text(reading.tokens[:_COLOURED], reading.y_density.mean((0, 2))[:_COLOURED]),
+    )
+    tables = "".join(page.context_table(neuron, reading.contexts(neuron)) for neuron in reading.strongest())
+    yield page.section(
+        "Strong neurons",
+        "The neurons with the highest y in any layer, and the tokens at which they peaked.",
+        f'<div class="neurons">{tables}</div>',
+    )
+    yield page.section(
+        "The neuron graph",
+        "The largest entries of decoder · encoder, four a neuron, beside a random graph and a thresholded "
+        "Gaussian product of the same rank, each with as many edges.",
+        page.picture(plots.plot_graph(neuron_graph(lm)), "Degrees and modularity"),
+    )
+    opening = text[:_TRACED]
+    if strongest := synapses.strongest_synapses(lm, opening):
+        traces, tokens = synapses.synapse_traces(lm, opening, strongest), lm.tokenizer.encode(opening)
+        yield page.section(
+            "Synapses",
+            "The entries of σ that rise highest as the text begins. Each joins one layer's y to the next layer's x.",
+            page.picture(plots.plot_synapses(strongest, traces, walk.spellings(lm, tokens)), "Synapse traces"),
+        )
+
+
+def render(lm: LanguageModel, name: str, history: Sequence[Record], text: str, origin: str) -> str:
+    """`origin` says where the text is from."""
+    config, sections = lm.model.config, []
+    if history:
+        curves = page.picture(plot_curves(history), "Training curves")
+        sections.append(page.section("Training", "From metrics.jsonl.", curves))
+    if isinstance(lm.model, BDH):
+        sections += _inside(lm, text)
+        body = f"BDH with {config.n_embd * config.mlp_internal_dim_multiplier:,} neurons"
+    else:
+        tokens = walk.spellings(lm, lm.tokenizer.encode(text))
+        sections.append(_surprise(tokens, np.append(np.nan, lm.score(text).losses)))
+        body = "A transformer, which has no neurons or synapses to show"
+    size = sum(leaf.size for leaf in jax.tree.leaves(lm.variables["params"]))
+    summary = (
+        f"{body}: {config.n_layer} layers, {config.n_head} heads, width {config.n_embd}, {config.rotary_embedding}, "
+        f"{size:,} parameters, at step {lm.step:,}. The text is {origin}."
+    )
+    return page.document(name, summary, sections)

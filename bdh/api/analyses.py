@@ -1,0 +1,76 @@
+"""The analyses that start from run folders: the report, and merging."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+from typing import cast
+
+from etils import epath
+
+from bdh.analysis import merging, report
+from bdh.api import configs, exchange, runs
+from bdh.errors import Error
+from bdh.language.config import LanguageConfig
+from bdh.language.text.corpus import prepare
+from bdh.language.text.decoding import open_text
+from bdh.language.trained import LanguageModel
+from bdh.storage.files import write_atomically
+from bdh.training.checkpoints import Which
+from bdh.training.run_folder import IMPORTED, PathLike, RunFolder
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_TOKENS = 2000
+
+
+def given_text(text: str | None, file: str | None) -> str | None:
+    """The text that the flags --text and --text_file stand for."""
+    if file is None:
+        if text and os.path.isfile(text):
+            logger.warning("Reading the words %r themselves; for the file of that name, use --text_file", text)
+        return text
+    if text is not None:
+        raise Error("give --text or --text_file, not both")
+    try:
+        with open_text(Path(file).expanduser(), None) as opened:
+            return opened.read()
+    except Error as error:  # its cure is an option of data sets
+        raise Error(f"--text_file: {str(error).partition('; set dataset.')[0]}; give a UTF-8 text file") from error
+
+
+def _default_text(folder: RunFolder, lm: LanguageModel) -> tuple[str, str]:
+    """A text to read, and where it is from."""
+    if folder.identity().data != IMPORTED:
+        try:
+            valid = prepare(cast(LanguageConfig, configs.stored(folder)).dataset, lm.tokenizer).valid
+            return lm.tokenizer.decode(valid[:_DEFAULT_TOKENS]), "the start of the validation split"
+        except Error as error:
+            logger.warning("The run's data is out of reach, so the model reads its own sample: %s", error)
+    return lm.generate(max_tokens=_DEFAULT_TOKENS, temperature=1.0), "the model's own sample"
+
+
+def analyze(workdir: PathLike, text: str | None = None, step: Which = "latest") -> epath.Path:
+    """Writes report.html in a language run's folder, and returns its path.
+
+    Without a text, the model reads its validation split, or if it has none, a sample of its own.
+    """
+    folder, lm = RunFolder(workdir), runs.open_language_run(workdir, step)
+    text, origin = _default_text(folder, lm) if text is None else (text, "your own")
+    write_atomically(folder.path / "report.html", report.render(lm, folder.path.name, folder.history(), text, origin))
+    return folder.path / "report.html"
+
+
+def merge(first: PathLike, second: PathLike, workdir: PathLike, step: Which = "latest") -> epath.Path:
+    """Makes a run with the neurons of two others, and returns its folder. Its other options are the first's."""
+    folder = exchange.unused_folder(workdir)
+    one, other = (runs.open_language_run(parent, step) for parent in (first, second))
+    try:
+        variables = merging.merged_variables(one, other)
+    except Error as error:
+        raise Error(f"cannot merge {first} and {second}: {error}") from error
+    config = cast(LanguageConfig, configs.stored(RunFolder(first)))
+    multiplier = sum(lm.model.config.mlp_internal_dim_multiplier for lm in (one, other))
+    model = dataclasses.replace(config.model, mlp_internal_dim_multiplier=multiplier)
+    exchange.write_run(folder, dataclasses.replace(config, model=model), variables, one.tokenizer)
+    return folder.path

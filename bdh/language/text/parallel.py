@@ -1,0 +1,45 @@
+"""The paper's translation stream, from files whose lines are aligned: <F:en>source<T:fr>target…"""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from bdh.errors import Error
+from bdh.language.text.config import DatasetConfig
+from bdh.language.text.decoding import open_text
+from bdh.language.text.documents import Piece
+from bdh.language.text.records import MAX_RECORD
+
+
+def _sentences(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+            if len(line) > MAX_RECORD:
+                raise Error(f"{path}, line {number}: longer than the limit of {MAX_RECORD:,} characters; split it")
+            yield line.removesuffix("\n")
+
+
+def _aligned(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, ...]]:
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(contextlib.closing(_sentences(path, encoding))) for path in paths]  # type: ignore[type-var]
+        for count, lines in enumerate(itertools.zip_longest(*files)):
+            if None in lines:
+                longer = next(path for path, line in zip(paths, lines, strict=True) if line is not None)
+                raise Error(f"{paths[lines.index(None)]} ends after {count} lines, but {longer} goes on; align them")
+            yield lines
+
+
+def pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
+    """One document. `paths` has a file for each language in turn, perhaps several times over.
+
+    Each line pairs the first language with another, in either direction, by draws that depend on no seed.
+    """
+    names, draws = config.languages, random.Random(0)
+    groups = (paths[first : first + len(names)] for first in range(0, len(paths), len(names)))
+    rows = itertools.chain.from_iterable(_aligned(group, config.encoding) for group in groups)
+    for index, lines in enumerate(itertools.islice(rows, config.max_records)):
+        other = 1 + int(draws.random() * (len(names) - 1))
+        source, target = (0, other) if draws.random() < 0.5 else (other, 0)
+        yield f"<F:{names[source]}>{lines[source]}<T:{names[target]}>{lines[target]}", index == 0
