@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
 
 @contextlib.contextmanager
-def reading(batches: grain.MapDataset) -> Iterator[Iterator[Share]]:
+def reading(batches: grain.MapDataset) -> Iterator[Iterator[Any]]:
     iterator = iter(batches.to_iter_dataset(_READ))
     try:
         yield iterator

@@ -14,8 +14,8 @@ from bdh.errors import Error
 
 SCALE = Check(lambda x: 0 < x <= 1, "in (0, 1]")
 
-_MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])  # ImageNet's
-_YIQ = np.float32([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)  # ImageNet's
+_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]], np.float32)
 _HIGHEST = jax.lax.Precision.HIGHEST
 
 
@@ -121,7 +121,7 @@ def recolour(key: Array, image: Array, config: AugmentConfig) -> Array:
     """Colour jitter, greyscale, blur and solarization, in that order, each with its probability."""
     draws = jax.random.uniform(key, (9,))
     if config.color_jitter_prob:
-        ranges = np.float32([config.brightness, config.contrast, config.saturation, config.hue])
+        ranges = np.array([config.brightness, config.contrast, config.saturation, config.hue], np.float32)
         image = _jitter(image, (2 * draws[4:8] - 1) * ranges * (draws[0] < config.color_jitter_prob))
     if config.grayscale_prob:
         image = jnp.where(draws[1] < config.grayscale_prob, _grey(image), image)

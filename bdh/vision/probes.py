@@ -78,7 +78,7 @@ def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict
     config = task.config
 
     def summaries(model: VisionModel, steps: int | None = None) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda pixels: model.features(pixels, steps).summary
+        return lambda pixels: np.asarray(model.features(pixels, steps).summary)
 
     valid = _extract(task.valid_images, summaries(model))
     metrics: dict[str, Any] = {"effective_rank": effective_rank(valid.features)}

@@ -223,3 +223,17 @@ def test_the_tuned_path_needs_memory_linear_in_the_length():
         return gradient.lower(variables, np.zeros((1, length), np.int32)).compile().memory_analysis().temp_size_in_bytes
 
     assert work_space(20480) < 11 * work_space(2048)
+
+
+def test_detached_attention_keeps_the_values_and_passes_no_gradient_back_in_time():
+    variables, tokens = inputs("rope_alibi")
+    plain, fused = (
+        outputs_and_gradients(make("rope_alibi", detach_attention=True, fused_kernels=fused), variables, tokens)
+        for fused in (False, True)
+    )
+    assert_close(fused, plain)
+    assert_close(plain[1], plain_result("rope_alibi")[1])
+
+    model = make("rope_alibi", detach_attention=True)
+    last = jax.jit(jax.grad(lambda all: model.apply(all, np.array([[1, 2, 3]]))[0][0, -1, 0]))(variables)
+    assert np.flatnonzero(last["params"]["embed"].any(1)).tolist() == [3]

@@ -2,6 +2,7 @@ import concurrent.futures
 import gzip
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -252,3 +253,19 @@ def test_carried_rows_continue_and_reset_where_a_document_starts():
     np.testing.assert_array_equal(tokens, [np.arange(16), (10 + np.arange(16)) % 20])
     np.testing.assert_array_equal(targets, (tokens + 1) % 20)
     np.testing.assert_array_equal(reset, np.isin(tokens, [0, 7]))
+
+
+def test_parallel_files_give_the_papers_stream_in_both_directions():
+    for language in ("en", "de", "cs"):
+        write(f"train.{language}", "".join(f"{language} {line} ž\r\n" for line in range(40)))
+    options = {"type": "parallel", "languages": ("en", "de", "cs")}
+    pairs = re.findall(r"<F:(..)>\1 (\d+) ž<T:(..)>\3 \2 ž", text := text_of("train.{language}", **options))
+    assert "".join(f"<F:{a}>{a} {line} ž<T:{b}>{b} {line} ž" for a, line, b in pairs) == text
+    assert [int(line) for _, line, _ in pairs] == list(range(40))
+    assert {a + b for a, _, b in pairs} == {"ende", "deen", "encs", "csen"}
+
+    write("train.de", "only\n")
+    with pytest.raises(bdh.Error, match=r"train.de ends after 1 lines, but .*train.en goes on"):
+        prepared("train.{language}", **options)
+    with pytest.raises(bdh.Error, match=r"train\.fr"):
+        prepared("train.{language}", type="parallel", languages=("en", "fr"))

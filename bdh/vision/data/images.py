@@ -80,7 +80,7 @@ class Images:
                     content.update(data)
                     file.write(data if keep_pixels else b"")
                     aspects.append(result[1])
-        np.save(folder / "aspects.npy", np.float32(aspects))
+        np.save(folder / "aspects.npy", np.array(aspects, np.float32))
         (folder / "images.json").write_text(json.dumps({"skipped": skipped, "content": content.hexdigest()}))
 
     def warn_of_skips(self, split: str) -> None:

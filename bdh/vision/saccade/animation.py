@@ -8,7 +8,7 @@ from bdh.vision import pictures
 from bdh.vision.saccade.model import gaze_of
 
 _SIDE = 128
-_EYE_COLOURS = np.float32([[1, 1, 1], [1, 0.85, 0], [0, 0.9, 1], [1, 0.4, 0.8]])
+_EYE_COLOURS = np.array([[1, 1, 1], [1, 0.85, 0], [0, 0.9, 1], [1, 0.4, 0.8]], np.float32)
 
 
 def _ringed(image: np.ndarray, actions: np.ndarray, radius_scale: float) -> np.ndarray:

@@ -160,5 +160,5 @@ def footprint(gaze: Gaze, size: int, warp: Warp, side: int, levels: int) -> tupl
         offset, spacing = unwarp(gaze, places, size, side)
     else:
         spacing = jnp.full(size, 2 ** (gaze.radius * (levels - 1)))
-        offset = (places - size / 2) * spacing
+        offset = spacing * (places - size / 2)
     return gaze.center[:, None] + offset / side, spacing / side

@@ -11,7 +11,7 @@ from bdh.errors import Error
 
 PyramidMode = Literal["stacked", "laplacian"]
 
-_BLUR = np.float32([1, 4, 6, 4, 1]) / 16
+_BLUR = np.array([1, 4, 6, 4, 1], np.float32) / 16
 
 
 class Pyramid(flax.struct.PyTreeNode):

@@ -104,9 +104,9 @@ class SaccadeObjective(nn.Module):
             term, parts = lejepa_loss(z, stream(context, "sigreg"), options.sigreg_weight, options.sigreg_directions)
             loss, metrics = loss + options.lejepa_weight * term, metrics | parts
         if options.uses_gdpo and context.train:
-            term, parts, carry = self._policy(trace, rewards(gain, error, options.reward_scale), context, replaying)
+            term, policy, carry = self._policy(trace, rewards(gain, error, options.reward_scale), context, replaying)
             entropy = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
-            loss, metrics = loss + term, {**metrics, **parts, "entropy": entropy}
+            loss, metrics = loss + term, {**metrics, **policy, "entropy": entropy}
         if context.train:
             metrics["action_clamp_rate"] = jnp.mean((trace.actions < 0) | (trace.actions > 1))
         return Result(loss, metrics, trace.summary[-1, :, 0], {"gaze": shown}, carry=carry)

@@ -1,0 +1,181 @@
+"""Each analysis against its definition, worked out directly from the weights and the activations."""
+
+import functools
+import html.parser
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import bdh
+from bdh.analysis import Synapse, graph
+from bdh.api.configs import compose
+from bdh.cli import main
+from bdh.language.trained import LanguageModel
+from bdh.language.tokenizers import ByteTokenizer
+from tests.helpers import TEXT, TINY, assert_close, official, tiny
+
+SAMPLE = TEXT[:150]  # more than two of the pieces that a text is read in
+MARKUP = '</div><script>alert("1")</script> & <img src=x onerror=1> $\\frac$ 龍\x00'
+
+
+@functools.cache
+def untrained(scheme="rope_alibi"):
+    config = compose([TINY, {"model": {"n_layer": 2, "rotary_embedding": scheme, "alibi_slopes": [0.3, 0.02]}}])
+    variables = jax.jit(bdh.BDH(config.model).init)(jax.random.key(0), np.zeros((1, 1), int))
+    variables = {**variables, "params": jax.tree.map(lambda w: 10 * w, variables["params"])}
+    return LanguageModel(config, variables, ByteTokenizer(), 0)
+
+
+@functools.cache
+def inspected(scheme="rope_alibi"):
+    lm = untrained(scheme)
+    inspect = jax.jit(functools.partial(lm.model.apply, method="inspect"))
+    return jax.device_get(inspect(lm.variables, lm.tokenizer.encode(SAMPLE)[None]))
+
+
+def test_inspecting_changes_nothing_and_training_counts_the_same_neurons():
+    lm, (logits, state, activity) = untrained(), inspected()
+    apply = jax.jit(functools.partial(lm.model.apply, mutable="intermediates"))
+    expected, sown = apply(lm.variables, lm.tokenizer.encode(SAMPLE)[None])
+    assert_close((logits, state), expected)
+    shares = np.stack([(each[0, :, 5::16] > 0).mean((0, 2)) for each in activity], -1)
+    assert_close(sown["intermediates"]["layer"]["density"][0][0], shares)
+
+
+def test_silencing_a_neurons_y_is_zeroing_its_row_of_the_decoder():
+    lm, neuron = untrained(), 16 + 3
+    tokens = lm.tokenizer.encode(SAMPLE)[None]
+
+    def inspect(edit):
+        return jax.jit(functools.partial(lm.model.apply, method="inspect", edit=edit))(lm.variables, tokens)
+
+    logits, _, _ = inspect(lambda name, layer, values: values.at[..., neuron].set(0) if name == "y" else values)
+    variables = jax.tree.map(np.array, lm.variables)
+    variables["params"]["layer"]["decoder"][1, 3] = 0
+    assert_close(logits, jax.jit(lm.model.apply)(variables, tokens)[0])
+    assert np.abs(logits - inspected()[0]).max() > 0.01
+    with pytest.raises(bdh.Error, match="edit must return"):
+        inspect(lambda *_: None)
+
+
+def test_reading_in_pieces_gives_the_whole_texts_figures():
+    lm, (_, _, activity) = untrained(), inspected()
+    reading = bdh.analysis.read(lm, SAMPLE)
+    assert "".join(reading.tokens) == SAMPLE
+    assert_close(reading.surprise[1:], lm.score(SAMPLE).losses)
+    np.testing.assert_array_equal(reading.y_density, (activity.y[0] > 0).reshape(2, 150, 2, 16).mean(-1))
+    [neuron] = reading.strongest(1)
+    value, before, token = reading.contexts(neuron, width=150)[0]
+    assert value == pytest.approx(activity.y[..., neuron].max(), rel=1e-4)
+    assert before + token == SAMPLE[: activity.y[0, :, :, neuron].max(0).argmax() + 1]
+
+
+@pytest.mark.parametrize("scheme", ["rope_alibi", "alibi", "pope"])
+def test_a_synapse_is_the_turned_and_decayed_sum_of_outer_products(scheme):
+    lm, (x, y) = untrained(scheme), inspected(scheme)[2]
+    turns = np.asarray(lm.variables["constants"]["layer"]["frequencies"], float)
+    synapses = [Synapse(1, 5, 2), Synapse(1, 20, 19), Synapse(1, 1, 30)]
+    traces = bdh.analysis.synapse_traces(lm, SAMPLE, synapses)
+    age = np.subtract.outer(np.arange(150), np.arange(150))
+    for (_, pre, post), trace in zip(synapses, traces, strict=True):
+        angle, own, partner = -2 * np.pi * turns[post % 16] * age, x[0, 1, :, post], x[0, 1, :, post ^ 1]
+        key = {
+            "alibi": own,
+            "rope_alibi": own * np.cos(angle) + (1 if post % 2 else -1) * partner * np.sin(angle),
+            "pope": np.log1p(np.exp(own)) * np.cos(angle),
+        }[scheme]
+        decay = np.exp(-[0.3, 0.02][post // 16] * abs(age)) if "alibi" in scheme else 1
+        assert_close(trace, ((age >= 0) * decay * key) @ y[0, 0, :, pre])
+
+
+def test_a_synapse_that_is_found_tells_held_out_sentences_apart():
+    lm, rng = untrained(), np.random.default_rng(0)
+
+    def sentences(word):
+        return ["".join(rng.choice(list("ab"), 6)) + word for _ in range(8)]
+
+    [synapse] = bdh.analysis.find_synapses(lm, sentences(" dragon"), sentences(" lizard"), count=1)
+    test = bdh.analysis.compare_synapse(lm, synapse, sentences(" dragon"), sentences(" lizard"))
+    assert test.u >= 60
+    assert (test.pairs, test.p < 0.01) == (64, True)
+    with pytest.raises(bdh.Error, match="non-empty list"):
+        bdh.analysis.find_synapses(lm, "dragon", ["lizard"])
+    with pytest.raises(bdh.Error, match="a layer from 1 to 1"):
+        bdh.analysis.synapse_traces(lm, SAMPLE, [Synapse(0, 1, 1)])
+
+
+def test_the_graph_in_blocks_is_the_thresholded_product(monkeypatch):
+    monkeypatch.setattr(graph, "_BLOCK", 100)
+    lm = untrained()
+    weights = lm.variables["params"]["layer"]
+    whole = np.einsum("hnd,gdm->hngm", weights["decoder"], weights["encoder"]).reshape(32, 32)
+    found = bdh.analysis.neuron_graph(lm, degree=2)
+    np.testing.assert_array_equal(found.edges, np.argwhere(whole >= np.sort(whole, None)[-64]))
+    found = bdh.analysis.neuron_graph(lm, threshold=0.2)
+    np.testing.assert_array_equal(found.in_degrees, (whole >= 0.2).sum(0))
+    with pytest.raises(bdh.Error, match="keeps no edges"):
+        bdh.analysis.neuron_graph(lm, threshold=99)
+
+
+def test_modularity_of_two_separate_triangles_is_a_half():
+    assert graph._modularity(np.array([[0, 1], [1, 2], [2, 0], [3, 4], [4, 5], [5, 3], [3, 3]]), 0) == 0.5
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(Path(path).read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def imported(folder):
+    from safetensors.numpy import save_file
+
+    save_file(official(), "model.safetensors")
+    assert main(["import", "model.safetensors", "--n_layer=3", f"--workdir={folder}"]) == 0
+    return folder
+
+
+def test_the_report_of_an_imported_run_is_self_contained_and_keeps_markup_as_text(capsys):
+    Path("text.txt").write_text(MARKUP, "utf-8")
+    assert main(["analyze", f"--workdir={imported('<i>')}", "--text_file=text.txt"]) == 0
+    page = Page(capsys.readouterr().out.splitlines()[-1])
+    assert not page.tags & {"script", "i"}
+    assert page.text.count(MARKUP[:-1]) == 2
+    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 3
+    assert main(["analyze", "--workdir=<i>", "--text=a"]) == 2
+    assert "at least two tokens" in capsys.readouterr().err
+
+
+def test_a_trained_run_logs_density_reports_its_validation_text_and_merges():
+    run = bdh.train(tiny(), "run")
+    assert all(0 < line["y_density"] < line["x_density"] < 1 for line in run.history)
+    assert "From metrics.jsonl" in (text := Page(bdh.analyze("run")).text)
+    assert TEXT[-40:] in text
+
+    bdh.merge("run", "run", "twice")
+    assert json.loads(Path("twice/config.json").read_text())["model"]["mlp_internal_dim_multiplier"] == 4
+    tuned = bdh.train(tiny({"training.init_from": "twice", "model.mlp_internal_dim_multiplier": 4}), "tuned")
+    assert tuned.metrics["valid"]["loss"] < run.metrics["valid"]["loss"]
+    with pytest.raises(bdh.Error, match=r"cannot merge run and other: model.vocab_size is"):
+        bdh.merge("run", imported("other"), "refused")
+    assert not Path("refused").exists()
+
+
+def test_a_trained_model_merged_with_itself_gives_its_own_logits():
+    assert main(["merge", imported("one"), "one", "--workdir=two"]) == 0
+    one, two = (
+        jax.jit(lm.model.apply)(lm.variables, official("")["tokens"])[0] for lm in map(bdh.load, ("one", "two"))
+    )
+    assert_close(two, one, 0.01)
+    assert main(["merge", "one", "one", "--workdir=two"]) == 2
