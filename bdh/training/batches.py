@@ -1,16 +1,18 @@
 """Reading batches ahead of the device. A batch is a function of (seed, step) alone."""
 
+import collections
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grain
 
 # Threads, not processes: a worker that imports JAX takes accelerator memory.
 _THREADS = min(os.cpu_count() or 1, 16)
-_READ = grain.ReadOptions(num_threads=_THREADS, prefetch_buffer_size=_THREADS + 2)
 
 OwnRows = Callable[[int], range]  # which of a batch's rows this process feeds to its devices
 
@@ -24,11 +26,20 @@ class Share(NamedTuple):
 
 @contextlib.contextmanager
 def reading(batches: grain.MapDataset) -> Iterator[Iterator[Any]]:
-    iterator = iter(batches.to_iter_dataset(_READ))
+    """The batches in order, read a few ahead. Grain's own prefetching leaves its threads running when closed."""
+    pool = ThreadPoolExecutor(_THREADS, "bdh-read")
+
+    def in_order() -> Iterator[Any]:
+        requests = (pool.submit(batches.__getitem__, index) for index in range(len(batches)))
+        ahead = collections.deque(itertools.islice(requests, _THREADS + 2))
+        while ahead:
+            ahead.extend(itertools.islice(requests, 1))
+            yield ahead.popleft().result()
+
     try:
-        yield iterator
+        yield in_order()
     finally:
-        iterator.close()
+        pool.shutdown(cancel_futures=True)
 
 
 def _shares(examples: grain.MapDataset, batch_size: int, own_rows: OwnRows) -> grain.MapDataset:

@@ -37,7 +37,7 @@ class FillingDisk(bdh.Sink):
             resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, resource.RLIM_INFINITY))
 
 
-@pytest.mark.parametrize(("step", "cause"), [(10, "cannot write a checkpoint"), (7, "cannot write to .*metrics")])
+@pytest.mark.parametrize(("step", "cause"), [(20, "cannot write a checkpoint"), (7, "cannot write to .*metrics")])
 def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(step, cause, capsys):
     changes = {"training.eval_frequency": step}
     unbroken = train(changes, "unbroken")
@@ -86,6 +86,7 @@ def test_a_moved_or_copied_folder_opens_and_resumes():
 
 
 def test_a_run_opens_while_it_trains_and_prunes(monkeypatch):
+    monkeypatch.setattr(Regression, "valid_data", lambda _: None)  # or the best checkpoint would stay
     train({"training.max_iters": 10, "training.keep_checkpoints": 1})
     real = checkpoints._load_alone
 
@@ -104,7 +105,7 @@ def test_running_out_of_memory_names_the_keys_to_change():
             return super().initial_carry(rows)[:, None].repeat(2**44, 1)
 
         def loss(self, variables, batch, context):
-            return variables["params"]["w"].sum()
+            return bdh.Outputs(variables["params"]["w"].sum(), carry=context.carry)
 
     with pytest.raises(bdh.Error, match=r"out of memory[\s\S]*training.grad_accum_steps"):
         train(task=Greedy())
