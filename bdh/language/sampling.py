@@ -15,11 +15,11 @@ from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
 from bdh.core.types import State
 from bdh.errors import Error
 from bdh.language.model import TokenModel
+from bdh.language.stepping import BURST, make_stepper
 from bdh.language.tokenizers import Tokenizer
 from bdh.training.task import Variables
 
 _READ = 64  # prompt tokens a call; every prompt is cut and padded to this, so one program reads all
-_BURST = 16  # tokens sampled between trips to the host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,19 +57,20 @@ class Choice(NamedTuple):
     top_p: Array | None
 
 
-def choose(key: Array, logits: Array, choice: Choice) -> Array:
-    """One token from logits (V,): temperature, then top-k, then top-p."""
-    scaled = (logits - logits.max()) / jnp.maximum(choice.temperature, 1e-30)
+def choose(uniform: Array, logits: Array, choice: Choice) -> Array:
+    """One token from logits (V,) and a number in [0, 1): temperature, then top-k, then top-p."""
+    odds = jnp.exp((logits - logits.max()) / jnp.maximum(choice.temperature, 1e-30))
+    order = ranks = jnp.arange(len(odds))
     if choice.top_k is not None or choice.top_p is not None:
-        order = jnp.argsort(-scaled)
-        ranked = scaled[order]
-        if choice.top_k is not None:
-            ranked = jnp.where(jnp.arange(len(ranked)) < choice.top_k, ranked, -jnp.inf)
-        if choice.top_p is not None:
-            shares = jax.nn.softmax(ranked)
-            ranked = jnp.where(jnp.cumsum(shares) - shares < choice.top_p, ranked, -jnp.inf)
-        scaled = scaled.at[order].set(ranked)
-    return jnp.where(choice.temperature > 0, jax.random.categorical(key, scaled), logits.argmax())
+        order = jnp.argsort(-odds)
+        odds = odds[order]
+    if choice.top_k is not None:
+        odds = jnp.where(ranks < choice.top_k, odds, 0)
+    if choice.top_p is not None:
+        odds = jnp.where(jnp.cumsum(odds) - odds < choice.top_p * odds.sum(), odds, 0)
+    running = jnp.cumsum(odds)
+    reached = (running > uniform * running[-1]) & (odds > 0)
+    return jnp.where(reached.any() & (choice.temperature > 0), order[reached.argmax()], logits.argmax())
 
 
 class Cursor(NamedTuple):
@@ -83,7 +84,7 @@ class Sampler:
     """Holds the compiled programs for one model."""
 
     def __init__(self, model: TokenModel, tokenizer: Tokenizer) -> None:
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._tokenizer, self._stepper = model, tokenizer, make_stepper(model)
         ids = np.arange(model.config.vocab_size or 256)
         self._allowed = (ids < tokenizer.vocab_size) & ~np.isin(ids, tokenizer.unused)
         self._read = jax.jit(self._read_tokens, donate_argnums=1)
@@ -94,20 +95,21 @@ class Sampler:
         return self._model.bind(variables).features(tokens, state, mask=mask)[1]
 
     def _sample_tokens(
-        self, variables: Variables, cursor: Cursor, seed: Array, done: Array, count: Array, choice: Choice
+        self, weights: Any, cursor: Cursor, seed: Array, done: Array, count: Array, choice: Choice
     ) -> tuple[Cursor, Array]:
-        """`count` more tokens (B, _BURST). A token's key depends on the seed, its row and its number alone."""
-        rows = jnp.arange(len(cursor.newest))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows)
+        """`count` more tokens (B, BURST). A token's draw depends on the seed, its row and its number alone."""
 
-        def one(index: Array, running: tuple[Cursor, Array]) -> tuple[Cursor, Array]:
-            cursor, tokens = running
-            logits, state = self._model.bind(variables)(cursor.newest[:, None], cursor.state)
-            now = jax.vmap(jax.random.fold_in, (0, None))(keys, done + index)
-            token = jax.vmap(choose, (0, 0, None))(now, jnp.where(self._allowed, logits[:, 0], -jnp.inf), choice)
-            return Cursor(state, token), tokens.at[:, index].set(token)
+        def draw(row: Array, number: Array) -> Array:
+            return jax.random.uniform(jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), number))
 
-        return jax.lax.fori_loop(0, count, one, (cursor, jnp.zeros((len(rows), _BURST), jnp.int32)))
+        numbers = done + jnp.arange(BURST, dtype=jnp.uint32)
+        uniforms = jnp.vectorize(draw)(jnp.arange(len(cursor.newest)), numbers[:, None])
+
+        def pick(index: Array, logits: Array) -> Array:
+            return jax.vmap(choose, (0, 0, None))(uniforms[index], jnp.where(self._allowed, logits, -jnp.inf), choice)
+
+        state, tokens = self._stepper.burst(weights, *cursor, count, pick)
+        return Cursor(state, tokens[:, count - 1]), tokens
 
     def _restart(self, variables: Variables, state: State, texts: Sequence[Sequence[int] | None]) -> State:
         """Rebuilds the state of each row that has a text, from all of it but the last token."""
@@ -134,16 +136,16 @@ class Sampler:
         state = self._restart(variables, self._model.initial_state(len(held)), held)
         cursor = Cursor(state, jnp.array([text[-1] for text in held], jnp.int32))
         choice = Choice(*jax.tree.map(np.float32, (config.temperature, config.top_k, config.top_p)))
-        done = 0
+        weights, done = self._stepper.arrange(variables, len(held)), 0
         while done != config.max_tokens:
-            count = _BURST if config.max_tokens < 0 else min(_BURST, config.max_tokens - done)
+            count = BURST if config.max_tokens < 0 else min(BURST, config.max_tokens - done)
             if window:
                 kept = [text[-((window + 1) // 2) :] if len(text) > window else None for text in held]
                 if any(kept):
                     cursor = cursor._replace(state=self._restart(variables, cursor.state, kept))
                     held = [new or old for new, old in zip(kept, held, strict=True)]
                 count = min(count, window + 1 - max(map(len, held)))
-            cursor, burst = self._burst(variables, cursor, config.seed, np.uint32(done), count, choice)
+            cursor, burst = self._burst(weights, cursor, config.seed, np.uint32(done), count, choice)
             ids = np.asarray(burst)[:, :count]
             if window:
                 held = [text + new for text, new in zip(held, ids.tolist(), strict=True)]

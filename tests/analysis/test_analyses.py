@@ -18,7 +18,7 @@ from bdh.language.tokenizers import ByteTokenizer
 from tests.helpers import TEXT, TINY, assert_close, official, tiny
 
 SAMPLE = TEXT[:150]  # more than two of the pieces that a text is read in
-MARKUP = '</div><script>alert("1")</script> & <img src=x onerror=1> $\\frac$ 龍\x00'
+MARKUP = '</div><script>alert("1")</script> & <img src=x onerror=1> $\\frac$ 龍\x07'
 
 
 @functools.cache

@@ -86,9 +86,9 @@ def test_any_prompt_and_length_reuse_the_same_programs(lm):
     ],
 )
 def test_temperature_top_k_and_top_p(choice, expected):
-    logits, keys = jnp.log(jnp.array([0.1, 0.4, 0.2, 0.3])), jax.random.split(jax.random.key(0), 20000)
-    shares = np.bincount(jax.jit(jax.vmap(lambda key: choose(key, logits, choice)))(keys), minlength=4) / 20000
-    np.testing.assert_allclose(shares, expected, atol=0.015)
+    logits, draws = jnp.log(jnp.array([0.1, 0.4, 0.2, 0.3])), np.arange(20000) / 20000
+    shares = np.bincount(jax.jit(jax.vmap(lambda draw: choose(draw, logits, choice)))(draws), minlength=4) / 20000
+    np.testing.assert_allclose(shares, expected, atol=1e-4)
     np.testing.assert_array_equal(shares == 0, np.array(expected) == 0)
 
 

@@ -37,7 +37,9 @@ class FillingDisk(bdh.Sink):
             resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, resource.RLIM_INFINITY))
 
 
-@pytest.mark.parametrize(("step", "cause"), [(20, "cannot write a checkpoint"), (7, "cannot write to .*metrics")])
+@pytest.mark.parametrize(
+    ("step", "cause"), [(20, "cannot write to .*run: File too large"), (7, "cannot write to .*metrics")]
+)
 def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(step, cause, capsys):
     changes = {"training.eval_frequency": step}
     unbroken = train(changes, "unbroken")

@@ -124,7 +124,9 @@ def test_gradients_agree_with_finite_differences_and_are_finite_everywhere(mode,
             (brightness(gaze + step, image)[0] - brightness(gaze - step, image)[0]) / 6e-4 for step in 3e-4 * np.eye(4)
         ]
         np.testing.assert_allclose(by_gaze, differences, atol=0.01 * np.abs(by_gaze).max())
-        assert np.sum(by_image * image) == pytest.approx(value, rel=1e-4)  # a glimpse is linear in the image
+        assert float(np.sum(by_image * image)) == pytest.approx(
+            float(value), rel=1e-4
+        )  # a glimpse is linear in the image
     for gaze in np.float32([[0.5, 0.5, 0.1, 0.3], [0, 1, 0, 0], [9, -9, 9, 9], [0.5, 0.5, 0.001, 1]]):
         assert all(np.isfinite(gradient).all() for gradient in brightness(gaze, image)[1])
 
