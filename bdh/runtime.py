@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _EXTRAS = {"cuda": "'.[cuda12]' or '.[cuda13]'", "gpu": "'.[cuda12]' or '.[cuda13]'", "tpu": "'.[tpu]'"}
 _MAX_CPU_DEVICES = 8
+_MAX_COPIED_PARAMETERS = 8_000_000  # beyond this, products fill all cores anyway, and copies only cost memory
+_cores_as_devices = False  # whether we, not the user, cut the CPU into devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +119,7 @@ def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
 
 
 def _prepare(config: RuntimeConfig) -> None:
+    global _cores_as_devices
     if config.memory == "exclusive":
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     else:
@@ -129,6 +132,7 @@ def _prepare(config: RuntimeConfig) -> None:
     if not chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         jax.config.update("jax_num_cpu_devices", min(cores, _MAX_CPU_DEVICES))
+        _cores_as_devices = True
     # By default XLA kills the process when one CPU device waits 40 s for another, as on a busy machine.
     _add_xla_flag("xla_cpu_collective_call_terminate_timeout_seconds", "86400")
     _add_xla_flag("xla_cpu_collective_call_warn_stuck_timeout_seconds", "600")
@@ -158,7 +162,9 @@ def _report_late_settings(config: RuntimeConfig) -> None:
         logger.warning("JAX has already started, so %s cannot apply; restart Python and set it first", key)
 
 
-def make_mesh(devices: list[jax.Device], config: MeshConfig, rows: int, neuron_groups: int) -> Mesh:
+def make_mesh(
+    devices: list[jax.Device], config: MeshConfig, rows: int, neuron_groups: int, parameters: int = 0
+) -> Mesh:
     """A (data, neuron) mesh. Left alone, it takes as many devices as divide, and prefers the data axis.
 
     `neuron_groups` is the number of pieces that a head's neurons can be cut into.
@@ -172,6 +178,8 @@ def make_mesh(devices: list[jax.Device], config: MeshConfig, rows: int, neuron_g
         return [given] if given else [size for size in range(1, len(devices) + 1) if count % size == 0]
 
     several = devices[-1].process_index != devices[0].process_index  # then none may be left without work
+    if _cores_as_devices and devices[0].platform == "cpu" and not several and config == MeshConfig():
+        config = MeshConfig(data=1 if parameters > _MAX_COPIED_PARAMETERS else None, neuron=1)
     shapes = [
         (data, neuron)
         for data in choices(config.data, rows)

@@ -139,7 +139,9 @@ class BDHLayer(nn.Module):
     @nn.nowrap
     def _plan(self, length: int) -> tuned.Plan:
         row_bytes = tuned.activation_bytes(length, self.n_embd, self.n_head, self._neurons, self.n_layer)
-        return tuned.make_plan(current_device().platform, self.block_size, length, self.n_embd, row_bytes)
+        return tuned.make_plan(
+            current_device().platform, self.block_size, length, self.n_embd, self._neurons, row_bytes
+        )
 
     @nn.nowrap
     def _check(self, v: Array, state: State | None, mask: Array | None, reset: Array | None) -> None:
@@ -185,6 +187,28 @@ def _rounds(
     return v, states, s.sum_over_shards(functools.reduce(jnp.add, (each.firing for each in rounds)))
 
 
+def _scanned_rounds(
+    layer: Callable[..., Round],
+    depth: int,
+    s: Settings,
+    weights: Weights,
+    v: Array,
+    rho: Array | None,
+    around: Surroundings,
+) -> tuple[Array, Array | None, Array]:
+    """The same as a loop, so that XLA cannot hold several layers' recomputed arrays and gradients at once."""
+
+    def one(v: Array, own: tuple[Array, Array | None]) -> tuple[Array, tuple[Array | None, Array]]:
+        index, rho = own
+        v, *rest = layer(
+            weights, v, rho, around._replace(noise=around.noise and dropout.for_layer(around.noise, index))
+        )
+        return v, tuple(rest)
+
+    v, (rho, firing) = jax.lax.scan(one, v, (jnp.arange(depth), None if rho is None else rho.swapaxes(0, 1)))
+    return v, None if rho is None else rho.swapaxes(0, 1), s.sum_over_shards(firing.sum(0))
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
 def _run(
     weights: Weights,
@@ -198,4 +222,5 @@ def _run(
 ) -> tuple[Array, Array | None, Array]:
     path: Callable[..., Any] = plain.layer if plan is None else functools.partial(tuned.layer, plan=plan)
     layer = jax.jit(functools.partial(path, s=settings))  # traced and differentiated once for all rounds
-    return sharding.per_shard(functools.partial(_rounds, layer, depth, settings), axes, around)(weights, v, rho, around)
+    rounds = _scanned_rounds if plan and plan.recompute else _rounds
+    return sharding.per_shard(functools.partial(rounds, layer, depth, settings), axes, around)(weights, v, rho, around)

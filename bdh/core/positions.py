@@ -79,9 +79,13 @@ def make_rotation(positions: Array, frequencies: Array) -> Rotation:
     units = jax.lax.stop_gradient(frequencies) % 1.0 * 2.0**32
     whole = jnp.floor(units)
     time = positions.astype(jnp.uint32)[..., None]
-    wrapped = jax.lax.bitcast_convert_type(time * whole.astype(jnp.uint32), jnp.int32)
-    angle = (wrapped.astype(jnp.float32) + time.astype(jnp.float32) * (units - whole)) * (2 * np.pi / 2**32)
-    return Rotation(jnp.cos(angle), jnp.sin(angle))
+
+    def sine(lead: Array) -> Array:
+        wrapped = jax.lax.bitcast_convert_type(time * whole.astype(jnp.uint32) + lead, jnp.int32)
+        return jnp.sin((wrapped.astype(jnp.float32) + time.astype(jnp.float32) * (units - whole)) * (2 * np.pi / 2**32))
+
+    # The cosine leads by a quarter turn. Out of a loop the tables are stored; else XLA recomputes them at each use.
+    return Rotation(*jax.lax.map(sine, np.array([2**30, 0], np.uint32)))
 
 
 def key_width(scheme: Scheme, neurons: int) -> int:

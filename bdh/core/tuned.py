@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from bdh.core import kernels, positions
 from bdh.core.kernels import gram, layer_norm, product
@@ -18,7 +19,7 @@ from bdh.core.numerics import ROW_EPSILON
 from bdh.core.types import Round, Settings, Surroundings, Timeline, Weights, density_samples
 
 _UNROLLED_CHUNKS = 4  # more chunks than this go through a scan, which keeps compile time flat
-_ROW_BUDGET = 2 << 30  # bytes of activations that a row may keep for the backward pass
+_ROW_BUDGET = 1 << 30  # bytes of activations that a row may keep for the backward pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Plan:
 
     chunk: int
     batch_heads: bool
-    recompute: bool
+    recompute: bool  # whether the backward pass makes the N-wide arrays anew
 
 
 def activation_bytes(tokens: int, width: int, heads: int, neurons: int, layers: int) -> int:
@@ -35,10 +36,12 @@ def activation_bytes(tokens: int, width: int, heads: int, neurons: int, layers: 
     return 4 * tokens * layers * heads * (4 * neurons + 2 * width)
 
 
-def make_plan(platform: str, chunk: int | None, tokens: int, width: int, row_bytes: int) -> Plan:
+def make_plan(platform: str, chunk: int | None, tokens: int, width: int, neurons: int, row_bytes: int) -> Plan:
     # Scores within a chunk cost chunk·(N + d) a token and the state costs 2·N·d, so chunks about
     # as long as d balance the two while keeping the products large.
     automatic = max(128, width) if platform == "cpu" else max(512, width)
+    if neurons >= 4 * width and tokens <= 2 * automatic:  # with N ≫ d, one square of scores beats two and a state
+        automatic = tokens
     return Plan(chunk or automatic, platform != "cpu" or tokens == 1, row_bytes > _ROW_BUDGET)
 
 
@@ -56,16 +59,17 @@ def layer(weights: Weights, v: Array, rho: Array | None, around: Surroundings, s
             a, rho = _causal_attention(x_rows, v, rho, around._replace(slopes=slope), s, plan.chunk)
         else:
             a = _bidirectional_attention(x_rows, v, s)
-        drive = product(layer_norm(a.reshape(flat.shape)), w.encoder_v, s.dtype) - s.threshold
+        drive = product(layer_norm(checkpoint_name(a.reshape(flat.shape), "a")), w.encoder_v, s.dtype) - s.threshold
         y = kernels.gate(drive, x, seeds, s.dropout)
         firing = [(density_samples(each.reshape(x_rows.shape), 1) > 0).sum(-1, jnp.float32) for each in (x, y)]
         return Round(product(y, w.decoder, s.dtype), rho, jnp.stack(firing, -1))
 
-    run = jax.checkpoint(head) if plan.recompute else head
+    keep_sums = jax.checkpoint_policies.save_only_these_names("scores", "a")  # narrow, and dear to make
+    run = jax.checkpoint(head, policy=keep_sums) if plan.recompute else head
     by_head = (weights, None if rho is None else rho.swapaxes(0, 1), around.slopes, noise and noise.neurons)
-    if plan.batch_heads:
-        stacked, rho, counts = jax.vmap(run, out_axes=Round(0, 1, 0))(by_head)  # type: ignore[arg-type]
-        update, firing = stacked.sum(0), counts.sum(0)
+    if plan.batch_heads or plan.recompute:  # a loop holds one head's recomputed arrays at a time
+        stacked, rho, counts = jax.vmap(run)(by_head) if plan.batch_heads else jax.lax.map(run, by_head)
+        update, rho, firing = stacked.sum(0), None if rho is None else rho.swapaxes(0, 1), counts.sum(0)
     else:
         heads = [run(_take(by_head, h)) for h in range(len(weights.encoder))]
         updates, states, counts = zip(*heads, strict=True)
@@ -94,7 +98,7 @@ def _causal_attention(
         q, v, timeline = piece
         gamma = positions.decay(timeline, around.slopes)
         k, v = jax.lax.stop_gradient((q, v)) if s.detach else (q, v)
-        a = product(gamma.pairs * gram(q, s.dtype, s.detach), v, s.dtype)
+        a = product(gamma.pairs * checkpoint_name(gram(q, s.dtype, s.detach), "scores"), v, s.dtype)
         written = product(k, gamma.write * v, s.dtype, "aTb")  # pruned after the last chunk, if unused
         if rho is None:
             return written, a

@@ -34,8 +34,6 @@ class Program:
         self.seed = np.uint32(config.seed)  # an argument, so that all seeds share compiled programs
         self.steps_per_epoch = math.ceil(examples / training.batch_size)
         self.total_steps = training.epochs * self.steps_per_epoch if training.epochs else training.max_iters
-        rows = training.batch_size // training.grad_accum_steps
-        self.mesh = runtime.make_mesh(devices, config.runtime.mesh, rows, task.neuron_groups)
 
         options = config.optimizer
         if training.epochs:
@@ -46,6 +44,9 @@ class Program:
 
         initial = jax.jit(functools.partial(step.initial_state, task, tx, training.batch_size))
         shapes = initial.eval_shape(self.seed)
+        self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(shapes.params))
+        rows = training.batch_size // training.grad_accum_steps
+        self.mesh = runtime.make_mesh(devices, config.runtime.mesh, rows, task.neuron_groups, self.parameter_count)
         shardings = jax.tree.map_with_path(self._sharding, shapes)
         self.abstract_state: TrainState = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes, shardings
@@ -65,10 +66,6 @@ class Program:
             donate_argnums=0,
             out_shardings=(shardings, whole),
         )
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.params))
 
     def _sharding(self, path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         names = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

@@ -122,8 +122,9 @@ def test_every_evaluation_gives_the_plain_values_and_gradients(scheme, way):
 
 
 @each_scheme
-def test_the_accelerator_plan_with_recomputation_is_the_same_function(scheme, monkeypatch):
-    monkeypatch.setattr(tuned, "make_plan", lambda *_: tuned.Plan(chunk=4, batch_heads=True, recompute=True))
+@pytest.mark.parametrize("plan", [tuned.Plan(4, True, True), tuned.Plan(8, True, False), tuned.Plan(4, False, True)])
+def test_the_plans_for_accelerators_and_large_models_are_the_same_function(scheme, plan, monkeypatch):
+    monkeypatch.setattr(tuned, "make_plan", lambda *_: plan)
     assert_close(outputs_and_gradients(make(scheme), *inputs(scheme)), plain_result(scheme))
 
 
