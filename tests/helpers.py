@@ -1,10 +1,12 @@
 import contextlib
 import http.server
+import json
 import threading
 from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 import bdh
 
@@ -88,3 +90,26 @@ def serving(respond):
         finally:
             server.shutdown()
             thread.join()
+
+
+def write_teacher():
+    """A DINOv2 checkpoint with one narrow block and random weights."""
+    width, rng = 12, np.random.default_rng(0)
+    shapes = {"embeddings.cls_token": (1, 1, width), "embeddings.position_embeddings": (1, 10, width)}
+    block = {f"attention.attention.{name}": (width, width) for name in ("query", "key", "value")}
+    block |= {"attention.output.dense": (width, width), "mlp.fc1": (48, width), "mlp.fc2": (width, 48)}
+    affine = {
+        f"encoder.layer.0.{name}": shape for name, shape in {**block, "norm1": (width,), "norm2": (width,)}.items()
+    }
+    for name, shape in {
+        **affine,
+        "layernorm": (width,),
+        "embeddings.patch_embeddings.projection": (width, 3, 4, 4),
+    }.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    shapes |= {f"encoder.layer.0.layer_scale{number}.lambda1": (width,) for number in (1, 2)}
+    Path("teacher").mkdir()
+    tensors = {name: 0.5 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(tensors, "teacher/model.safetensors")
+    sizes = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4, "image_size": 12}
+    Path("teacher/config.json").write_text(json.dumps({"model_type": "dinov2", **sizes}))

@@ -14,6 +14,13 @@ class Shape(NamedTuple):
     rows: int
     length: int
     heads: int = 4
+    threshold: float = 0.0
+
+    def training_flops(self) -> int:
+        """A token's products in both passes, with attention as half a score matrix or a state, if that is less."""
+        matrix = self.width * self.neurons
+        attention = min(self.length // 2 * (self.neurons + self.heads * self.width), 2 * matrix)
+        return 6 * (self.layers * (3 * matrix + attention) + self.width * VOCABULARY)
 
     def model_options(self) -> dict[str, Any]:
         return {
@@ -24,6 +31,7 @@ class Shape(NamedTuple):
             "mlp_internal_dim_multiplier": self.neurons // self.width,
             "dropout": DROPOUT,
             "rotary_embedding": "rope",
+            "relu_threshold": self.threshold,
         }
 
 
@@ -36,7 +44,7 @@ class Sight(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`contenders` names functions in `workloads.py`. The first is ours, and is compared with the others."""
+    """`contenders` names functions in `workloads.py`, with "@length" for another length. The first is ours."""
 
     shape: Shape | Sight
     contenders: tuple[str, ...]
@@ -54,8 +62,11 @@ CASES = {
     "small": Case(_SMALL, ("tuned", "plain", *_TORCH)),
     "official": Case(_OFFICIAL, ("tuned", *_TORCH), default=False),
     "long": Case(_SMALL._replace(rows=1, length=4096), ("tuned", *_TORCH), default=False),
-    "longer": Case(_SMALL._replace(rows=1, length=40960), ("tuned",), default=False),
+    "longer": Case(_SMALL._replace(rows=1, length=40960), ("tuned", "tuned@4096"), default=False),
     "decode": Case(_SMALL._replace(rows=1), ("recurrent", "torch_decode")),
+    # With random weights, this threshold leaves 30% of x and 9% of y non-zero, as in trained models.
+    "decode_official": Case(_OFFICIAL._replace(threshold=0.168), ("recurrent", "torch_decode"), default=False),
+    "decode_far": Case(_SMALL._replace(rows=1, length=100_000), ("recurrent", "recurrent@512"), default=False),
     "glimpses": Case(Sight(224), ("gather", "map_coordinates"), "glimpses"),
     "glimpses_large": Case(Sight(1792), ("gather", "map_coordinates"), "glimpses", default=False),
 }

@@ -17,7 +17,7 @@ import rich.box
 from rich.console import Console
 from rich.table import Table
 
-from bdh.benchmark.cases import CASES
+from bdh.benchmark.cases import CASES, Shape
 from bdh.errors import Error
 
 _PROBE = """
@@ -87,14 +87,22 @@ def _measure(case: str, names: Sequence[str], backend: str, repeats: int) -> lis
 
 
 def _rows(case: str, contenders: list[Contender]) -> Iterator[list[Any]]:
-    ours = contenders[0]
+    ours, shape = contenders[0], CASES[case].shape
+    peak = next((each.speed for each in contenders if each.name == "matmul" and not each.failure), None)
+    baselines = [each.speed for each in contenders if each.name.startswith("torch") and not each.failure]
     for each in contenders:
         if each.failure:
             yield [case, each.name, f"failed: {each.failure}"]
             continue
-        ratio = "" if each is ours or ours.failure else f"{ours.speed / each.speed:.2f}×"
+        if each.name == "matmul":
+            yield [case, each.name, f"{each.speed / 1e9:,.0f} GFLOP/s"]
+            continue
+        rival = max(baselines, default=None) if each is ours else each.speed
+        ratio = f"{ours.speed / rival:.2f}×" if rival and not ours.failure else ""
+        share = f"{each.speed * shape.training_flops() / peak:.0%}" if peak and isinstance(shape, Shape) else ""
         memory, first = each.answers[-1]["peak_bytes"] / 1e9, each.answers[0]["first_seconds"]
-        yield [case, each.name, f"{each.speed:,.1f} {CASES[case].unit}/s", ratio, f"{memory:.2f} GB", f"{first:.1f} s"]
+        speed = f"{each.speed:,.{2 if each.speed < 10 else 0}f} {CASES[case].unit}/s"
+        yield [case, each.name, speed, ratio, share, f"{memory:.2f} GB", f"{first:.1f} s"]
 
 
 def run(cases: Sequence[str] | None, repeats: int | None, backend: str | None) -> None:
@@ -112,12 +120,14 @@ def run(cases: Sequence[str] | None, repeats: int | None, backend: str | None) -
     with_torch = platform != "tpu" and importlib.util.find_spec("torch") is not None
     if not with_torch:
         print("The PyTorch baselines need a CPU or GPU and the extra: pip install '.[torch]'", file=sys.stderr)
-    table = Table("case", "contender", "speed", "ours is", "peak memory", "first call", box=rich.box.MARKDOWN)
+    table = Table("case", "contender", "speed", "ours is", "of peak", "memory", "first call", box=rich.box.MARKDOWN)
     for case in cases:
         names = [name for name in CASES[case].contenders if with_torch or not name.startswith("torch")]
+        names += ["matmul"] if "tuned" in names else []
         print(f"Timing {case}: {', '.join(names)}", file=sys.stderr)
         for row in _rows(case, _measure(case, names, platform, repeats or 5)):
             table.add_row(*row)
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ["jax", *["torch"] * with_torch])
     console = Console(width=120, markup=False, highlight=False)
     console.print(f"{count} × {device}; {versions}; medians of {repeats or 5} rounds", table)
+    console.print('On our own row, "ours is" compares with the faster PyTorch baseline. The first call compiles.')

@@ -25,7 +25,9 @@ def _answer(**values: Any) -> None:
 
 
 def main(case: str, contender: str, backend: str) -> None:
-    work = getattr(workloads, contender)(CASES[case].shape, backend)
+    shape: Any = CASES[case].shape
+    name, _, length = contender.partition("@")
+    work = getattr(workloads, name)(shape._replace(length=int(length)) if length else shape, backend)
     began = time.perf_counter()
     work()
     _answer(first_seconds=time.perf_counter() - began)

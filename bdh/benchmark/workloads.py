@@ -29,6 +29,20 @@ def start_jax(backend: str) -> list[Any]:
     return devices
 
 
+def matmul(_: Shape, backend: str) -> Work:
+    """Large square products in the model's dtype on every device. It counts FLOPs."""
+    import jax
+
+    from bdh.core.numerics import einsum, product_dtype
+
+    devices, side = start_jax(backend), 2048 if backend == "cpu" else 8192
+    dtype = product_dtype("auto")
+    square = jax.jit(lambda matrix: einsum("ik,kj->ij", matrix, matrix, dtype))
+    values = np.random.default_rng(0).normal(size=(side, side)).astype(dtype)
+    matrices = [jax.device_put(values, device) for device in devices]
+    return lambda: 2 * side**3 * len(jax.block_until_ready([square(matrix) for matrix in matrices]))
+
+
 def _training(shape: Shape, backend: str, fused: bool) -> Work:
     """The very step that `bdh train` runs, with dropout and AdamW."""
     import jax

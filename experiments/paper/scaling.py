@@ -68,7 +68,7 @@ def measure(name: str, changes: dict[str, Any]) -> dict[str, Any]:
 
 lab = Lab.from_flags(__doc__)
 preset = bdh.load_config(*SIZES[lab.size])
-steps = max(2, preset.training.max_iters * 2 // 5) if lab.size != "paper" else preset.training.max_iters
+steps = max(2, preset.training.max_iters // 4) if lab.size != "paper" else preset.training.max_iters
 shared = {
     "training": {"carry_state": False, "max_iters": steps, "eval_frequency": 0, "log_frequency": steps // 20 or 1}
 }

@@ -13,8 +13,8 @@ import bdh
 from bdh.analysis import Synapse, graph
 from bdh.api.configs import compose
 from bdh.cli import main
-from bdh.language.trained import LanguageModel
 from bdh.language.tokenizers import ByteTokenizer
+from bdh.language.trained import LanguageModel
 from tests.helpers import TEXT, TINY, assert_close, official, tiny
 
 SAMPLE = TEXT[:150]  # more than two of the pieces that a text is read in

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from bdh.benchmark import cases
+from bdh.benchmark import cases, report
 from bdh.cli import main
 from tests.helpers import assert_close, official
 
@@ -17,6 +17,7 @@ def test_the_pytorch_baseline_gives_the_official_logits_and_loss():
     assert_close(torch_baseline.loss(weights, tokens, targets, layers, 0).numpy(), golden["loss"])
 
 
+@pytest.mark.slow
 def test_the_table_has_speeds_ratios_and_failures(capsys, monkeypatch):
     case = cases.Case(cases.Sight(224), ("gather", "map_coordinates", "absent"), "glimpses")
     monkeypatch.setitem(cases.CASES, "glimpses", case)
@@ -26,3 +27,12 @@ def test_the_table_has_speeds_ratios_and_failures(capsys, monkeypatch):
     assert float(re.findall(r"([\d.]+)×", table)[-1]) == pytest.approx(ours / direct, rel=0.03)
     assert "failed: AttributeError" in table
     assert main(["benchmark", "--cases=huge"]) == 2
+
+
+def test_ours_is_compared_with_the_faster_baseline_and_with_the_peak():
+    flops = 6 * (4 * (3 * 256 * 1024 + 2 * 256 * 1024) + 256 * 256)
+    speeds = {"tuned": 300, "plain": 250, "torch_eager": 200, "torch_compiled": 100, "matmul": 600 * flops}
+    answers = {name: [{"first_seconds": 1}, {"speed": speed, "peak_bytes": 2e9}] for name, speed in speeds.items()}
+    rows = list(report._rows("small", [report.Contender(name, None, None, answers[name]) for name in speeds]))
+    assert rows[0] == ["small", "tuned", "300 tokens/s", "1.50×", "50%", "2.00 GB", "1.0 s"]
+    assert [row[3] for row in rows[1:4]] == ["1.20×", "1.50×", "3.00×"]

@@ -20,6 +20,7 @@ from tests.helpers import assert_identical
 from tests.training.regression import Regression, Signal, saved, train
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_unbroken_result(tmp_path):
     report = faults.kills(tmp_path, count=3, seed=0)
     assert report["step at the last kill"] > 0
@@ -52,6 +53,19 @@ def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(step, cause, ca
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     assert bdh.load("run").step == 5
     assert_identical(train(changes).state, unbroken.state)
+
+
+def test_a_checkpoint_that_does_not_fit_is_named():
+    run = train({"training.max_iters": 5})
+    checkpointer = checkpoints.Checkpointer(run.workdir / "checkpoints", 1, None)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    try:
+        with pytest.raises(bdh.Error, match=r"cannot write a checkpoint[\s\S]*Earlier checkpoints are whole"):
+            checkpointer.save(run.state, checkpoints.Progress(step=6))
+            checkpointer.wait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    assert bdh.load("run").step == 5
 
 
 def test_a_read_only_folder_is_named_and_still_opens(monkeypatch):

@@ -64,6 +64,7 @@ def train_in_two(sources, workdir, code=0, **options):
         assert [process.wait(300) for process in processes] == [code, code], Path("log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_every_layout_gives_the_same_losses_and_resumes_from_any_other():
     """One run passes from layout to layout, so that each both writes and reads a checkpoint."""
     unbroken = bdh.train(bdh.load_config(*LANGUAGE, SIX_STEPS, {"training.max_iters": 12}), "unbroken")
@@ -80,6 +81,7 @@ def test_every_layout_gives_the_same_losses_and_resumes_from_any_other():
 
 
 @pytest.mark.parametrize("sources", [SIGREG, GDPO], ids=["sigreg", "gdpo"])
+@pytest.mark.slow
 def test_statistics_over_the_batch_span_devices_and_processes(sources):
     with two_processes([*sources, mesh(2, 2)], "two", devices=2) as processes:
         bdh.train(bdh.load_config(*sources), "one")
@@ -87,6 +89,7 @@ def test_statistics_over_the_batch_span_devices_and_processes(sources):
     np.testing.assert_allclose(losses("two"), losses("one"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_stops_both_and_damage_sends_both_back():
     endless = [*LANGUAGE, SIX_STEPS, mesh(2, 1), {"training.max_iters": 10**6, "training.checkpoint_frequency": 4}]
     with two_processes(endless, "run") as processes:
@@ -126,6 +129,7 @@ with bdh.training.run_folder.RunFolder("busy").claimed() if jax.process_index() 
 """
 
 
+@pytest.mark.slow
 def test_each_process_reads_its_share_and_hears_the_leaders_refusal():
     options = {"training": {"batch_size": 4, "max_iters": 3}, "optimizer.learning_rate": 1e-6}
     train_in_two([options], "run", program=("-c", _COUNTING))

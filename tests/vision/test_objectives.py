@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors.numpy
 from PIL import Image
 
 import bdh
@@ -16,7 +15,7 @@ from bdh.cli import main
 from bdh.vision.encoder import Encoder, Mode, Rollout
 from bdh.vision.objectives.distill import DistillTask
 from bdh.vision.objectives.mae import Inpainter
-from tests.helpers import TINY_VISION, assert_close, assert_identical
+from tests.helpers import TINY_VISION, assert_close, assert_identical, write_teacher
 from tests.training.test_loop import Signal
 
 
@@ -111,28 +110,9 @@ def test_lejepa_resumes_exactly_and_its_batch_statistics_span_devices():
 
 @pytest.fixture
 def teacher():
-    """A DINOv2 checkpoint with one narrow block and random weights."""
-    width, rng = 12, np.random.default_rng(0)
-    shapes = {"embeddings.cls_token": (1, 1, width), "embeddings.position_embeddings": (1, 10, width)}
-    block = {f"attention.attention.{name}": (width, width) for name in ("query", "key", "value")}
-    block |= {"attention.output.dense": (width, width), "mlp.fc1": (48, width), "mlp.fc2": (width, 48)}
-    affine = {
-        f"encoder.layer.0.{name}": shape for name, shape in {**block, "norm1": (width,), "norm2": (width,)}.items()
-    }
-    for name, shape in {
-        **affine,
-        "layernorm": (width,),
-        "embeddings.patch_embeddings.projection": (width, 3, 4, 4),
-    }.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    shapes |= {f"encoder.layer.0.layer_scale{number}.lambda1": (width,) for number in (1, 2)}
-    Path("teacher").mkdir()
-    tensors = {name: 0.5 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    safetensors.numpy.save_file(tensors, "teacher/model.safetensors")
-    sizes = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4, "image_size": 12}
-    Path("teacher/config.json").write_text(json.dumps({"model_type": "dinov2", **sizes}))
+    write_teacher()
     options = {"name": "teacher", "image_size": 16, "features_dir": "features"}
-    changes = {"mode": {"type": "distill", "teacher": options, "loss.rel_weight": 0.1}, "vision.projection_dim": width}
+    changes = {"mode": {"type": "distill", "teacher": options, "loss.rel_weight": 0.1}, "vision.projection_dim": 12}
     Path("distill.json").write_text(json.dumps(vision(changes).to_dict()))
 
 

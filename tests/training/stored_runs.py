@@ -1,0 +1,85 @@
+"""The run folders that stand for a format version. Write those of a new version once, and never again:
+
+python -m tests.training.stored_runs tests/data/format_2
+"""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import bdh
+from tests.helpers import TINY, TINY_VISION, write_teacher
+from tests.training.regression import Regression
+
+_SHORT = {
+    "training": {"max_iters": 2, "batch_size": 4, "log_frequency": 1, "eval_frequency": 0},
+    "optimizer.lr_schedule": {"type": "constant"},
+    "runtime.mesh": {"data": 1, "neuron": 1},
+}
+_VISION = [TINY_VISION, _SHORT, {"dataset": {"type": "image_folder", "path": "images"}}]
+_GLIMPSES = {"num_glimpses": 2, "glimpse_size": 4, "glimpse_patch_size": 2, "pyramid_levels": 1, "inner_steps": 1}
+CONFIGS = {
+    "language": [TINY, _SHORT, {"model.rotary_embedding": "rope_alibi", "training.carry_state": True}],
+    "transformer": [TINY, _SHORT, {"model.type": "transformer", "optimizer": {"type": "muon", "zclip": True}}],
+    "distill": [
+        *_VISION,
+        {"mode": {"type": "distill", "teacher": {"name": "teacher", "image_size": 16}}, "vision.projection_dim": 12},
+    ],
+    "lejepa": [
+        *_VISION,
+        {"mode": {"type": "lejepa", "sigreg_directions": 8}},
+        {"vision": {"projection_batch_norm": True, "projection_hidden_dim": 8, "projection_dim": 4}},
+    ],
+    "mae": [*_VISION, {"mode.cross_view": True}],
+    "saccade": [*_VISION, {"mode": {"type": "saccade", **_GLIMPSES, "gdpo": {"enabled": True, "group_size": 2}}}],
+}
+NAMES = [*CONFIGS, "custom"]
+
+
+def write_inputs():
+    write_teacher()
+    rng = np.random.default_rng(0)
+    for index in range(8):
+        path = Path("images", "train" if index < 6 else "val", "ab"[index % 2], f"{index}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(path)
+
+
+def outputs(name):
+    opened = bdh.load(name)
+    if name == "custom":
+        return np.asarray(opened.variables["params"]["w"])
+    return opened.score("7 dragons hatch").losses if hasattr(opened, "score") else opened.embed("images/val/a/6.png")
+
+
+def _train(name, config, workdir):
+    return bdh.train(config, workdir, task=Regression() if name == "custom" else None)
+
+
+def resumed_losses(name, workdir):
+    """The losses of two more steps."""
+    run = _train(name, bdh.load_config(f"{workdir}/config.json", {"training.max_iters": 4}), workdir)
+    return np.array([line["loss"] for line in run.history if line["split"] == "train"])
+
+
+if __name__ == "__main__":
+    os.makedirs(sys.argv[1])
+    os.chdir(sys.argv[1])
+    write_inputs()
+    expected = {}
+    for name in NAMES:
+        _train(name, bdh.load_config(*CONFIGS.get(name, [_SHORT])), name)
+        for extra in [*Path(name).glob("events.*"), Path(name, "curves.png"), Path(name, ".lock")]:
+            extra.unlink(missing_ok=True)
+        for marker in Path(name).glob("checkpoints/*/commit_success.txt"):  # it names the folder it was written to
+            marker.write_text(marker.read_text().replace(os.getcwd(), "."))
+        shutil.rmtree(Path(name, "samples"), ignore_errors=True)
+        losses = resumed_losses(name, shutil.copytree(name, "copy"))
+        shutil.rmtree("copy")
+        expected[name] = {"outputs": outputs(name).tolist(), "losses": losses.tolist()}
+    Path("expected.json").write_text(json.dumps(expected) + "\n")
