@@ -198,7 +198,7 @@ def _scanned_rounds(
 ) -> tuple[Array, Array | None, Array]:
     """The same as a loop, so that XLA cannot hold several layers' recomputed arrays and gradients at once."""
 
-    def one(v: Array, own: tuple[Array, Array | None]) -> tuple[Array, tuple[Array | None, Array]]:
+    def one(v: Array, own: tuple[Array, Array | None]) -> tuple[Array, Any]:
         index, rho = own
         v, *rest = layer(
             weights, v, rho, around._replace(noise=around.noise and dropout.for_layer(around.noise, index))

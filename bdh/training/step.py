@@ -64,7 +64,8 @@ def _call(task: Task, variables: Variables, batch: Any, context: Context) -> tup
     outputs = result if isinstance(result, Outputs) else Outputs(result)
     if taken := _RESERVED & set(outputs.metrics):
         raise Error(f"{type(task).__name__}.loss may not name a metric {', '.join(sorted(taken))}")
-    if context.train and jax.tree.structure(outputs.carry) != jax.tree.structure(context.carry):
+    structures = {jax.tree.structure(carry) for carry in (outputs.carry, context.carry)}
+    if context.train and len(structures) > 1:
         raise Error(f"{type(task).__name__}.loss must return Outputs.carry with the structure of initial_carry")
     count = len(context.rows) if outputs.count is None else outputs.count
     metrics = {"loss": outputs.loss, **outputs.metrics, "count": count}

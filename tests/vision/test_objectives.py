@@ -97,6 +97,7 @@ LEJEPA = {
 }
 
 
+@pytest.mark.slow
 def test_lejepa_resumes_exactly_and_its_batch_statistics_span_devices():
     unbroken = bdh.train(vision(LEJEPA), "unbroken")
     with pytest.raises(KeyboardInterrupt):

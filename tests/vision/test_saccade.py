@@ -113,6 +113,7 @@ def test_the_fixed_gaze_is_centred_and_never_repeats(glimpses, eyes):
     assert len(np.unique(actions, axis=0)) == glimpses * eyes
 
 
+@pytest.mark.slow
 def test_a_run_with_every_option_replays_its_rollouts_and_draws_the_gaze():
     mode = {
         "num_eyes": 2,
