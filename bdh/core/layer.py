@@ -128,7 +128,7 @@ class BDHLayer(nn.Module):
         given = (weights, v.astype(jnp.float32), None if state is None else state.rho, around)
         if _recorder:
             watched = functools.partial(plain.layer, s=settings, tap=_recorder)
-            v, rho, firing = _rounds(watched, self.n_layer, settings, *given)
+            v, rho, firing = _rounds(watched, self.n_layer, False, settings, *given)
         else:
             plan = self._plan(length) if self.fused_kernels else None
             v, rho, firing = _run(*given, settings, plan, self.n_layer, axes)
@@ -171,6 +171,7 @@ def shape_problem(neurons: int, heads: int, scheme: Any = None) -> str | None:
 def _rounds(
     layer: Callable[..., Round],
     depth: int,
+    looped: bool,
     s: Settings,
     weights: Weights,
     v: Array,
@@ -178,35 +179,23 @@ def _rounds(
     around: Surroundings,
 ) -> tuple[Array, Array | None, Array]:
     """`layer`, `depth` times over: the last v, every ρ (B, L, H, K, d), and the sum of `firing`."""
-    rounds = []
-    for index in range(depth):
+
+    def one(v: Array, index: Array | int, rho: Array | None) -> tuple[Array, Any]:
         noise = around.noise and dropout.for_layer(around.noise, index)
-        rounds.append(layer(weights, v, None if rho is None else rho[:, index], around._replace(noise=noise)))
-        v = rounds[-1].v
-    states = jax.tree.map(lambda *each: jnp.stack(each, 1), *(each.rho for each in rounds))
-    return v, states, s.sum_over_shards(functools.reduce(jnp.add, (each.firing for each in rounds)))
+        v, rho, firing = layer(weights, v, rho, around._replace(noise=noise))
+        return v, (rho, firing)
 
-
-def _scanned_rounds(
-    layer: Callable[..., Round],
-    depth: int,
-    s: Settings,
-    weights: Weights,
-    v: Array,
-    rho: Array | None,
-    around: Surroundings,
-) -> tuple[Array, Array | None, Array]:
-    """The same as a loop, so that XLA cannot hold several layers' recomputed arrays and gradients at once."""
-
-    def one(v: Array, own: tuple[Array, Array | None]) -> tuple[Array, Any]:
-        index, rho = own
-        v, *rest = layer(
-            weights, v, rho, around._replace(noise=around.noise and dropout.for_layer(around.noise, index))
-        )
-        return v, tuple(rest)
-
-    v, (rho, firing) = jax.lax.scan(one, v, (jnp.arange(depth), None if rho is None else rho.swapaxes(0, 1)))
-    return v, None if rho is None else rho.swapaxes(0, 1), s.sum_over_shards(firing.sum(0))
+    if looped:  # so that XLA cannot hold several layers' recomputed arrays and gradients at once
+        by_layer = (jnp.arange(depth), None if rho is None else rho.swapaxes(0, 1))
+        v, stacked = jax.lax.scan(lambda v, own: one(v, *own), v, by_layer)
+        rho, firing = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), stacked)
+    else:
+        outputs = []
+        for index in range(depth):
+            v, output = one(v, index, None if rho is None else rho[:, index])
+            outputs.append(output)
+        rho, firing = jax.tree.map(lambda *each: jnp.stack(each, 1), *outputs)
+    return v, rho, s.sum_over_shards(firing.sum(1))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
@@ -222,5 +211,5 @@ def _run(
 ) -> tuple[Array, Array | None, Array]:
     path: Callable[..., Any] = plain.layer if plan is None else functools.partial(tuned.layer, plan=plan)
     layer = jax.jit(functools.partial(path, s=settings))  # traced and differentiated once for all rounds
-    rounds = _scanned_rounds if plan and plan.recompute else _rounds
-    return sharding.per_shard(functools.partial(rounds, layer, depth, settings), axes, around)(weights, v, rho, around)
+    rounds = functools.partial(_rounds, layer, depth, plan is not None and plan.recompute, settings)
+    return sharding.per_shard(rounds, axes, around)(weights, v, rho, around)
