@@ -49,7 +49,7 @@ def _largest(left: np.ndarray, right: np.ndarray, count: int, floor: float = -np
         if len(values) > count:
             kept = np.argpartition(values, -count)[-count:]
             places, values = places[kept], values[kept]
-            floor = values.min()
+            floor = float(values.min())
     return np.stack(np.divmod(np.sort(places), len(left)), 1), float(values.min(initial=np.inf))
 
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 from bdh.errors import Error, first_line, import_extra
 from bdh.storage.files import write_atomically
 
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
+_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
 
 
 def read_weights(path: Path) -> tuple[Any, dict[str, str]]:

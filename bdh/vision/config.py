@@ -52,6 +52,7 @@ class ModeConfig(Options):
     subsamples: int = option(1, "Samples a side within a stretched pixel.", POSITIVE, only=_SACCADE)
     fovea_radius_scale: float = option(2.0, "A glimpse's radius over its sigma.", POSITIVE, only=_SACCADE)
     gaze: Literal["learned", "random", "fixed"] = option("learned", "The other two are baselines.", only=_SACCADE)
+    anchored_gaze: bool = option(False, "A learned gaze shifts the fixed one, rather than pointing.", only=_SACCADE)
     gaze_noise: float = option(0.1, "The initial deviation of the noise on an action.", POSITIVE, only=_SACCADE)
     detach_policy_from_recon: bool = option(False, "No gradient passes through the sampler.", only=_SACCADE)
     backprop_glimpses: int = option(0, "Cut gradients every this many glimpses; 0 never.", NON_NEGATIVE, only=_SACCADE)

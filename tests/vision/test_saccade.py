@@ -145,3 +145,10 @@ def test_a_run_with_every_option_replays_its_rollouts_and_draws_the_gaze():
     model, images = bdh.load("run"), np.random.default_rng(0).random((2, 16, 16, 3))
     assert_close(model.embed(images[::-1]), model.embed(images)[::-1])
     assert model.embed(images).shape == (2, 8)
+
+
+def test_an_anchored_gaze_starts_on_the_fixed_one():
+    config, images = configured(anchored_gaze=True), jnp.ones((1, 16, 16, 3))
+    script = make_script(config, jax.random.split(jax.random.key(0), 1), 1, 2, False)
+    (trace, _), _ = jax.jit(Looker(config).init_with_output)(jax.random.key(0), images, script)
+    np.testing.assert_allclose(trace.actions[:, 0], fixed_actions(2, 1), atol=0.01)

@@ -72,6 +72,12 @@ def fixed_actions(glimpses: int, eyes: int) -> np.ndarray:
     return np.array(actions, np.float32).reshape(glimpses, eyes, 3)
 
 
+def _planned(config: VisionConfig, glimpses: int) -> np.ndarray:
+    """The fixed actions, over again if there are more glimpses than in training."""
+    planned = fixed_actions(config.mode.num_glimpses, config.mode.num_eyes)
+    return planned[np.arange(glimpses) % len(planned)]
+
+
 def make_script(config: VisionConfig, keys: Array, group: int, glimpses: int, explore: bool) -> Script:
     """The script of `mode.gaze`, from a key (B,) an image."""
     eyes = config.mode.num_eyes
@@ -83,8 +89,7 @@ def make_script(config: VisionConfig, keys: Array, group: int, glimpses: int, ex
     noise = draw(jax.random.normal) * explore
     actions = draw(jax.random.uniform)
     if config.mode.gaze == "fixed":
-        planned = fixed_actions(config.mode.num_glimpses, eyes)
-        actions = jnp.broadcast_to(planned[np.arange(glimpses) % len(planned), None], actions.shape)
+        actions = jnp.broadcast_to(_planned(config, glimpses)[:, None], actions.shape)
     return Script(noise, actions, jnp.full((glimpses, 1, 1, 1), config.mode.gaze != "learned"))
 
 
@@ -120,6 +125,15 @@ class Policy(nn.Module):
         return jax.nn.sigmoid(pointed + gentle * Dense(3, "float32", small, name="move")(eyes.summary))
 
 
+class AnchoredPolicy(nn.Module):
+    """Shifts a planned gaze. Where all of an image matters, every side pulls alike and `Policy` stays put."""
+
+    @nn.compact
+    def __call__(self, eyes: Eyes, anchor: Array) -> Array:
+        move = Dense(3, "float32", nn.initializers.normal(0.01), name="move")(eyes.summary) / eyes.summary.shape[-1]
+        return jax.nn.sigmoid(jax.scipy.special.logit(jnp.clip(anchor, 0.01, 0.99)) + move)
+
+
 class Retina(nn.Module):
     """Embeds a glimpse with where and how wide it was, and updates the eyes with the BDH layer."""
 
@@ -151,14 +165,15 @@ class Saccade(nn.Module):
 
     @nn.compact
     def __call__(
-        self, eyes: Eyes, now: tuple[Script, Array], pyramids: Pyramid, rows: Array, log_std: Array
+        self, eyes: Eyes, now: tuple[Script, Array, Array], pyramids: Pyramid, rows: Array, log_std: Array
     ) -> tuple[Eyes, Trace]:
         vision, options = self.config.vision, self.config.mode
-        script, cut = now
+        script, cut, anchor = now
         if options.backprop_glimpses:
             eyes = jax.tree.map(lambda leaf: jnp.where(cut, stop_gradient(leaf), leaf), eyes)
 
-        mean = Policy(name="policy")(stop_gradient(eyes) if options.detach_policy_from_recon else eyes)
+        known = stop_gradient(eyes) if options.detach_policy_from_recon else eyes
+        mean = AnchoredPolicy(name="policy")(known, anchor) if options.anchored_gaze else Policy(name="policy")(known)
         actions = jnp.where(script.forced, script.actions, mean + stop_gradient(jnp.exp(log_std)) * script.noise)
         log_prob = gaussian_log_prob(actions, mean, log_std).sum((1, 2))
         if options.detach_policy_from_recon or options.gaze != "learned":
@@ -231,5 +246,6 @@ class Looker(nn.Module):
             split_rngs={"params": False, "dropout": True},
             in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
         )
-        _, trace = scan(self.config, train, name="saccade")(eyes, (script, cuts), pyramids, rows, log_std)
+        by_glimpse = (script, cuts, _planned(self.config, glimpses))
+        _, trace = scan(self.config, train, name="saccade")(eyes, by_glimpse, pyramids, rows, log_std)
         return trace, log_std
