@@ -159,16 +159,20 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, definition: dict[str, Any]) -> None:
         library = import_extra("tokenizers", "tokenizers", "a pretrained tokenizer")
         self._definition, self._stream = definition, library.decoders.DecodeStream
-        self._inner = library.Tokenizer.from_str(json.dumps(definition))
-        self._inner.no_truncation()
-        self._inner.no_padding()
+        parsed = library.Tokenizer.from_str(json.dumps({**definition, "truncation": None, "padding": None}))
+        self._compiled = hasattr(parsed, "compile")  # the interface of tokenizers 1.0 and later
+        self._inner = parsed.compile() if self._compiled else parsed
         self.vocab_size = max(self._inner.get_vocab().values()) + 1
 
     def encode_pieces(self, pieces: Sequence[str]) -> tuple[np.ndarray, Sequence[int]]:
-        encoded = [each.ids for each in self._inner.encode_batch_fast(list(pieces), add_special_tokens=False)]
+        encode = self._inner.encode_batch if self._compiled else self._inner.encode_batch_fast
+        encoded = [each.ids for each in encode(list(pieces), add_special_tokens=False)]
         return np.array([token for ids in encoded for token in ids], np.int32), [len(ids) for ids in encoded]
 
     def decoder(self) -> Decoder:
+        if self._compiled:
+            bound = self._stream(self._inner, skip_special_tokens=False)
+            return lambda token: bound.step(token) or ""
         stream = self._stream(skip_special_tokens=False)
         return lambda token: stream.step(self._inner, token) or ""
 

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tokenizers
 
 import bdh
 from bdh.language.text import corpus, documents, records, windows
@@ -204,14 +203,29 @@ def test_more_characters_than_sixteen_bits_hold():
     assert text_of(type="text", text=text) == text
 
 
+def byte_level_bpe(**settings):
+    """A tokenizer.json whose ids 0 to 93 are "!" to "~". It spells a space Ġ and a line break Ċ."""
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    merges = ["h e", "Ġ t", "Ġt he", "Ġ Ġ", "Ċ Ċ", "ĠĠ ĊĊ", "Ġ d", "Ġ l", "i n"]
+    vocab = {token: index for index, token in enumerate([*alphabet, *(pair.replace(" ", "") for pair in merges)])}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model}
+    return write("tokenizer.json", json.dumps(definition | settings))
+
+
+def test_a_pretrained_tokenizer_merges_but_neither_truncates_nor_pads():
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"direction": "Right", "strategy": {"Fixed": 9}, "pad_id": 0, "pad_type_id": 0, "pad_token": "!"}
+    tokenizer = read_tokenizer(Path(byte_level_bpe(truncation=truncation, padding=padding)))
+    assert tokenizer.encode("he the in!").tolist() == [256, 258, 220, 264, 0]
+
+
 def test_a_pretrained_tokenizer_sees_no_seam_between_pieces():
-    bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator([TEXT, POEM], vocab_size=300, show_progress=False)
-    bpe.save("tokenizer.json")
     text = (TEXT + "  \n\n  " + POEM) * 60
-    found = prepared(write("a.txt", text), tokenizer={"type": "pretrained", "name": "tokenizer.json"})
+    found = prepared(write("a.txt", text), tokenizer={"type": "pretrained", "name": byte_level_bpe()})
     ids = np.concatenate([found.train, found.valid])
-    assert ids.tolist() == bpe.encode(text).ids
+    assert ids.tolist() == found.tokenizer.encode_pieces([text])[0].tolist()
     assert found.tokenizer.byte_lengths()[ids].sum() == len(text.encode())
     reopened = read_tokenizer(Path(write("vocab.json", found.tokenizer.to_json())))
     assert "".join(map(reopened.decoder(), reopened.encode(POEM).tolist())) == POEM
