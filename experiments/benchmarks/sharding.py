@@ -20,7 +20,8 @@ from bdh.language.tokenizers import ByteTokenizer
 from bdh.training.program import Program
 
 _COLLECTIVE = re.compile(r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(")
-_ALONE = re.compile(r"replica_groups=\{\{\d+\}")  # a sum along a mesh axis of one device sends nothing
+# A sum along a mesh axis of one device sends nothing. XLA lists the groups, or in later versions names the axis.
+_ALONE = re.compile(r"replica_groups=(\{\{\d+\}|mesh\[[^\]]*('\w+')=1\b[^\]]*\] \{\2\})")
 
 
 def compiled_step(*sources: Any) -> Any:
