@@ -1,6 +1,6 @@
 """Section 4.2: BDH beside a transformer with as many parameters, on the same translation stream, loop and tokens.
 
-The transformer gets the best of three learning rates at each size; BDH keeps its preset's.
+For each model and size, the learning rate starts at the preset's and doubles for as long as the loss falls.
 """
 
 import json
@@ -20,7 +20,7 @@ SHAPES = {
     "cpu": [(64, 5, 40), (112, 6, 72), (128, 9, 96)],
     "paper": [(256, 128, 512), (256, 512, 1024), (256, 4096, 2896)],
 }
-RATE_FACTORS = (0.5, 1, 2)
+DOUBLINGS = {"test": 1, "cpu": 4, "paper": 4}  # at most
 
 
 class Stopwatch(bdh.Sink):
@@ -66,6 +66,16 @@ def measure(name: str, changes: dict[str, Any]) -> dict[str, Any]:
     return json.loads(stored.read_text())
 
 
+def tune(name: str, model: dict[str, Any]) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    for rate in (preset.optimizer.learning_rate * 2**power for power in range(DOUBLINGS[lab.size] + 1)):
+        row = measure(f"{name}-{rate:g}", {"model": model, "optimizer.learning_rate": rate})
+        if rows and not row["loss"] < rows[-1]["loss"]:
+            break
+        rows.append(row)
+    return rows[-1]
+
+
 lab = Lab.from_flags(__doc__)
 preset = bdh.load_config(*SIZES[lab.size])
 steps = max(2, preset.training.max_iters // 4) if lab.size != "paper" else preset.training.max_iters
@@ -74,15 +84,9 @@ shared = {
 }
 results: dict[str, list[dict[str, Any]]] = {"bdh": [], "transformer": []}
 for index, (width, multiplier, rival_width) in enumerate(SHAPES[lab.size]):
-    results["bdh"].append(
-        measure(f"bdh-{index}", {"model": {"n_embd": width, "mlp_internal_dim_multiplier": multiplier}})
-    )
+    results["bdh"].append(tune(f"bdh-{index}", {"n_embd": width, "mlp_internal_dim_multiplier": multiplier}))
     rival = {"type": "transformer", "n_embd": rival_width, "mlp_internal_dim_multiplier": 4}
-    rates = [factor * preset.optimizer.learning_rate for factor in RATE_FACTORS]
-    tries = [
-        measure(f"transformer-{index}-{rate:g}", {"model": rival, "optimizer.learning_rate": rate}) for rate in rates
-    ]
-    results["transformer"].append(min(tries, key=lambda row: row["loss"]))
+    results["transformer"].append(tune(f"transformer-{index}", rival))
 
 figure = Figure((10, 3), layout="constrained")
 panels = figure.subplots(1, 3, sharey=True)
