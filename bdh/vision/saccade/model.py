@@ -246,6 +246,6 @@ class Looker(nn.Module):
             split_rngs={"params": False, "dropout": True},
             in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
         )
-        by_glimpse = (script, cuts, _planned(self.config, glimpses))
+        by_glimpse = (script, cuts, jnp.asarray(_planned(self.config, glimpses)))
         _, trace = scan(self.config, train, name="saccade")(eyes, by_glimpse, pyramids, rows, log_std)
         return trace, log_std
