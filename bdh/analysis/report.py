@@ -1,5 +1,6 @@
 """One self-contained page about a language run."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -13,6 +14,8 @@ from bdh.language.trained import LanguageModel
 from bdh.training.events import Record
 from bdh.training.sinks.plots import plot_curves
 
+logger = logging.getLogger(__name__)
+
 _COLOURED = 4000  # tokens
 _TRACED = 120  # characters
 
@@ -24,6 +27,7 @@ def _surprise(tokens: Sequence[str], nats: np.ndarray) -> str:
 
 
 def _inside(lm: LanguageModel, text: str) -> Iterator[str]:
+    logger.info("Reading %d characters", len(text))
     reading = read(lm, text)
     yield page.section(
         "Sparsity",
@@ -42,6 +46,7 @@ def _inside(lm: LanguageModel, text: str) -> Iterator[str]:
         "The neurons with the highest y in any layer, and the tokens at which they peaked.",
         f'<div class="neurons">{tables}</div>',
     )
+    logger.info("Looking for communities among %d neurons", len(reading.peaks))
     yield page.section(
         "The neuron graph",
         "The largest entries of decoder · encoder, four a neuron, beside a random graph and a thresholded "

@@ -47,6 +47,7 @@ def _default_text(folder: RunFolder, lm: LanguageModel) -> tuple[str, str]:
             return lm.tokenizer.decode(valid[:_DEFAULT_TOKENS]), "the start of the validation split"
         except Error as error:
             logger.warning("The run's data is out of reach, so the model reads its own sample: %s", error)
+    logger.info("Sampling %d tokens to read", _DEFAULT_TOKENS)
     return lm.generate(max_tokens=_DEFAULT_TOKENS, temperature=1.0), "the model's own sample"
 
 
