@@ -14,6 +14,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax._src import xla_bridge
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from bdh import hosts
@@ -111,11 +112,19 @@ def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
         ) from error
     if backend == "auto" and not asked and devices[0].platform == "cpu" and os.path.exists("/dev/nvidiactl"):
         logger.warning("Running on the CPU beside an NVIDIA GPU; to use it, pip install %s", _EXTRAS["cuda"])
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    _cache_programs(devices[0].platform)
     if not config.jit and jax.process_count() > 1:
         raise Error("runtime.jit=false runs on one device, so it needs a single process")
     return devices if config.jit else devices[:1]
+
+
+def _cache_programs(backend: str) -> None:
+    if backend == "cpu" and jax.process_count() > 1:
+        # Only process 0 writes the cache, and in jax 0.12 a loaded program deadlocks with one compiled afresh.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
 
 
 def _prepare(config: RuntimeConfig) -> None:

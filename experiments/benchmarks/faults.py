@@ -22,6 +22,7 @@ _CONFIG = {
     "optimizer": {"zclip": True},
     "generation": {"max_tokens": 0},
 }
+_PATIENCE_SECONDS = 600
 _STEPS_A_KILL = 30  # more than a process gets done before its kill
 
 
@@ -34,7 +35,11 @@ def start(workdir: Path, steps: int, *flags: str) -> subprocess.Popen[bytes]:
 
 
 def wait_for(condition: Callable[[], bool], process: subprocess.Popen[bytes], folder: Path) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     while not condition():
+        if time.monotonic() > deadline:
+            process.kill()
+            raise TimeoutError(f"bdh hangs:\n{(folder / 'log.txt').read_text()[-2000:]}")
         if process.poll() is not None:
             raise RuntimeError(f"bdh ended with {process.returncode}:\n{(folder / 'log.txt').read_text()[-2000:]}")
         time.sleep(0.002)
