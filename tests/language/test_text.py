@@ -120,7 +120,7 @@ def test_null_records_are_counted_aloud(capsys):
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d', "line 4: malformed row (3 fields under a header of 2)"),
         ("a.csv", 'id,text\n1,"never closed\n2,b', "line 2: malformed row"),
         ("a.parquet", "not parquet", "not a readable Parquet file"),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "cannot be read"),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-20], "cannot be read"),
         ("a.txt", "", "holds no text"),
     ],
     ids=lambda value: repr(value)[:30],
