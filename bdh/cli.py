@@ -43,11 +43,9 @@ class _Command:
 
 def _train(flags: argparse.Namespace, kind: str | None = None) -> None:
     """Train a model, or resume the run in --workdir."""
-    from bdh.api import configs, runs
-    from bdh.training.run_folder import RunFolder
+    from bdh.api import runs
 
-    resumed = None if flags.workdir is None else RunFolder(flags.workdir)
-    runs.train(configs.compose(flags.sources, kind, trust_code=flags.trust_code, resumed=resumed), flags.workdir)
+    runs.train_from(flags.sources, flags.workdir, kind, trust_code=flags.trust_code)
 
 
 def _plan(flags: argparse.Namespace) -> None:

@@ -68,7 +68,7 @@ def _modularity(edges: np.ndarray, seed: int) -> float:
 
 def check_has_graph(lm: LanguageModel) -> None:
     """G is one matrix only if every layer's y goes straight into the same encoder."""
-    refuse_variant(walk.bdh_model(lm), "the neuron graph", memory=None, decay=None, activation=None)
+    refuse_variant(walk.bdh_model(lm), "the neuron graph", memory=None, decay=None, activation=None, shifted_heads=None)
 
 
 def neuron_graph(lm: LanguageModel, threshold: float | None = None, degree: float = 4, seed: int = 0) -> NeuronGraph:

@@ -13,7 +13,7 @@ from bdh.training.task import Variables
 
 _NEURON_AXES = {"frequencies": 0, **{name: declared.neuron_axis for name, declared in MATRICES.items()}}
 _SHARED = ("vocab_size", "n_layer", "n_embd", "n_head", "rotary_embedding", "slopes", "relu_threshold")
-_SHARED_PARTS = {"activation": tuple(ELEMENTWISE), "share_weights": None}
+_SHARED_PARTS = {"activation": tuple(ELEMENTWISE), "share_weights": None, "shifted_heads": None}
 
 
 def merged_variables(first: LanguageModel, second: LanguageModel) -> Variables:

@@ -1,4 +1,7 @@
-"""Single entries of σ_t = Σ_{s≤t} γ^(t−s) · y_s ⊗ R_(s−t) x_s, with y from one layer and x from the next."""
+"""Single entries of σ_t = Σ_{s≤t} γ^(t−s) · y_s ⊗ R_(s−t) x_s, with y from one layer and x from the next.
+
+In a head with shifted keys, R_(s−1−t) x_(s−1) stands for R_(s−t) x_s.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -44,7 +47,8 @@ class Comparison(NamedTuple):
 def check_traceable(lm: LanguageModel) -> None:
     """σ is the Hebbian rule's sum, at a fixed rate."""
     schemes = ("rope", "alibi", "rope_alibi", "pope")
-    refuse_variant(walk.bdh_model(lm), "synapse traces", rotary_embedding=schemes, activation=None, share_weights=None)
+    free = dict.fromkeys(("activation", "share_weights", "shifted_heads"))
+    refuse_variant(walk.bdh_model(lm), "synapse traces", rotary_embedding=schemes, **free)
 
 
 def _sigma(lm: LanguageModel, text: str, synapses: np.ndarray) -> Iterator[np.ndarray]:
@@ -53,14 +57,15 @@ def _sigma(lm: LanguageModel, text: str, synapses: np.ndarray) -> Iterator[np.nd
     rotate, frequencies = config.scheme.rotate, np.asarray(lm.variables["constants"]["layer"]["frequencies"])
     head, index = np.divmod(post, len(frequencies))
     slopes = np.array(config.slopes)[head] if config.slopes else 0
-    ageing = np.exp(-slopes - 2j * np.pi * frequencies[index] * (rotate is not None))
-    sigma = np.zeros(len(synapses), complex)
+    turn = np.exp(-2j * np.pi * frequencies[index] * (rotate is not None))
+    ageing, shifted = np.exp(-np.asarray(slopes)) * turn, head >= config.n_head - config.shifted_heads
+    sigma = previous = np.zeros(len(synapses), complex)
     for _, _, x, y in walk.pieces(lm, walk.token_ids(lm, text)):
         keys = np.logaddexp(0, x[layer, :, post]) if rotate is positions.pope else x[layer, :, post]
         if rotate is positions.rope:
             keys = keys + np.where(post % 2, -1j, 1j)[:, None] * x[layer, :, post ^ 1]
-        for written in (y[layer - 1, :, pre] * keys).T:
-            sigma = ageing * sigma + written
+        for value, key in zip(y[layer - 1, :, pre].T, keys.T, strict=True):
+            sigma, previous = ageing * sigma + value * np.where(shifted, turn * previous, key), key
             yield sigma.real
 
 

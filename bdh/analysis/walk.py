@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from bdh.core.inspection import Activity
-from bdh.core.types import State
+from bdh.core.types import AnyState
 from bdh.errors import Error
 from bdh.language.model import BDH
 from bdh.language.trained import LanguageModel
@@ -48,7 +48,7 @@ def spellings(lm: LanguageModel, ids: np.ndarray) -> list[str]:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _inspect(model: BDH, variables: Variables, tokens: Array, state: State) -> tuple[Array, State, Activity]:
+def _inspect(model: BDH, variables: Variables, tokens: Array, state: AnyState) -> tuple[Array, AnyState, Activity]:
     return model.bind(variables).inspect(tokens, state)
 
 

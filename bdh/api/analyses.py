@@ -12,6 +12,7 @@ from bdh.analysis import merging, report
 from bdh.api import configs, exchange, runs
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
+from bdh.language.data import open_rows
 from bdh.language.text.corpus import prepare
 from bdh.language.text.decoding import open_text
 from bdh.language.trained import LanguageModel
@@ -43,7 +44,10 @@ def _default_text(folder: RunFolder, lm: LanguageModel, trust_code: bool) -> tup
     """A text to read, and where it is from."""
     if folder.identity().data != IMPORTED:
         try:
-            valid = prepare(cast(LanguageConfig, configs.stored(folder, (), trust_code)).dataset, lm.tokenizer).valid
+            config = cast(LanguageConfig, configs.stored(folder, (), trust_code))
+            if config.dataset.is_synthetic:
+                return lm.tokenizer.decode(open_rows(config).validation(1)[0]["tokens"]), "a validation example"
+            valid = prepare(config.dataset, lm.tokenizer).valid
             return lm.tokenizer.decode(valid[:_DEFAULT_TOKENS]), "the start of the validation split"
         except Error as error:
             logger.warning("The run's data is out of reach, so the model reads its own sample: %s", error)

@@ -4,13 +4,14 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from bdh import runtime
-from bdh.api import burn_dragon
+from bdh.api import burn_dragon, presets
 from bdh.api.kinds import KINDS, Kind, kind_named
+from bdh.api.presets import Source
 from bdh.config import files, to_dict
 from bdh.config.layers import Layer, flatten, nest, resolve
 from bdh.config.options import as_mapping
@@ -20,7 +21,13 @@ from bdh.training.config import RunConfig
 from bdh.training.run_folder import RunFolder
 
 Layers = list[tuple[str, Layer]]
-Stack = list[tuple[tuple[str, Layer], RunFolder | None]]  # each layer, with the run folder that it comes from
+Stack = list[tuple[Source, RunFolder | None]]  # each layer, with the run folder that it comes from
+
+
+class Composed(NamedTuple):
+    config: RunConfig
+    givers: dict[str, str | None]  # as in `Source`
+    edition: int  # of the presets
 
 
 def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
@@ -40,23 +47,26 @@ def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
         >>> config.dataset.type, config.training.max_iters
         ('shakespeare', 200)
     """
-    return as_config_dict(compose(sources, trust_code=trust_code))
-
-
-def as_config_dict(config: RunConfig) -> ConfigDict:
-    locked = ConfigDict(to_dict(config), type_safe=False).lock()  # types are checked again when it is used
+    config, givers, _ = composed(sources, trust_code=trust_code)
+    locked = presets.Loaded(to_dict(config), type_safe=False).lock()  # types are checked again when it is used
+    locked.remember(givers)
     locked.task.unlock()
     if "model" in locked:
         locked.model.memory_options.unlock()
     return locked
 
 
-def compose(
+def compose(sources: Sequence[Any], kind_name: str | None = None, *, trust_code: bool = False) -> RunConfig:
+    return composed(sources, kind_name, trust_code=trust_code).config
+
+
+def composed(
     sources: Sequence[Any], kind_name: str | None = None, *, trust_code: bool = False, resumed: RunFolder | None = None
-) -> RunConfig:
+) -> Composed:
     """`kind_name` is the kind that a command is for; None leaves it to the sources.
 
-    `resumed` is the run that this config is to continue, whose copy stands in for a file of code that is gone.
+    `resumed` is the run that this config is to continue. The presets are then as they were when it began, and its
+    copy stands in for a file of code that is gone.
     """
     group = KINDS[kind_name].presets if kind_name else ""
     layers = [_read(source, group) for source in sources]
@@ -67,19 +77,31 @@ def compose(
     kind = kind_named(name)
 
     base = _read(files.presets_folder() / kind.presets / "base.py", "")
-    if layers and layers[0][1] == base[1]:
+    if layers and layers[0].layer == base.layer:
         del layers[0]
-    last_file = max((index + 1 for index, (origin, _) in enumerate(layers) if origin), default=0)
-    layers.insert(last_file, ("", runtime.environment_layer(os.environ)))
-    stack = [(layer, _run_of(layer[0])) for layer in (base, *layers, ("", {"kind": name}))]
+    last_file = max((index + 1 for index, source in enumerate(layers) if source.origin), default=0)
+    layers.insert(last_file, _environment())
+    stack = [(source, _run_of(source.origin)) for source in (base, *layers, presets.from_user({"kind": name}))]
     stack[1:1] = _inherited(kind, layers)
-    return _resolve(kind, _with_stored_code(kind, stack, trust_code, resumed))
+    edition = _edition(resumed)
+    layers = presets.adapted([source for source, _ in stack], edition)
+    stack = [(source, folder) for source, (_, folder) in zip(layers, stack, strict=True)]
+    config = _resolve(kind, _with_stored_code(kind, stack, trust_code, resumed))
+    return Composed(config, presets.givers_of(layers), edition)
+
+
+def _environment() -> Source:
+    return presets.from_user(runtime.environment_layer(os.environ))
+
+
+def _edition(resumed: RunFolder | None) -> int:
+    return resumed.identity().presets if resumed and resumed.has_checkpoint() else presets.EDITION
 
 
 def runtime_of(sources: Sequence[Any]) -> runtime.RuntimeConfig:
     """The `runtime` table of BDH_* variables and these sources alone, as a command on a stored run has it."""
-    layers = [("", runtime.environment_layer(os.environ)), *(_read(source, "") for source in sources)]
-    tables = [(origin, burn_dragon.translate(layer, "model").get("runtime") or {}) for origin, layer in layers]
+    layers = [_environment(), *(_read(source, "") for source in sources)]
+    tables = [(origin, burn_dragon.translate(layer, "model").get("runtime") or {}) for origin, layer, _ in layers]
     return resolve(RunConfig, [(origin, {"runtime": table}) for origin, table in tables]).runtime
 
 
@@ -88,8 +110,8 @@ def stored(folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = Fa
     values = folder.stored_config()
     kind = kind_named(values.get("kind"))
     layers = [
-        (str(folder.path / "config.json"), {**values, "runtime": {}}),
-        ("", runtime.environment_layer(os.environ)),
+        presets.from_user({**values, "runtime": {}}, str(folder.path / "config.json")),
+        _environment(),
         *(_read(source, kind.presets) for source in sources),
     ]
     stack = [(layer, None if index else folder) for index, layer in enumerate(layers)]
@@ -107,7 +129,7 @@ def _with_stored_code(kind: Kind, stack: Stack, trust_code: bool, resumed: RunFo
     layers: Layers = []
     replaced: set[str] = set()
     theirs = stored_code.named(resumed.stored_config(), kind.schema) if resumed and resumed.has_checkpoint() else {}
-    for (origin, layer), folder in reversed(stack):
+    for (origin, layer, _), folder in reversed(stack):
         values, named = flatten(nest(layer)), stored_code.named(layer, kind.schema)
         for key, text in named.items():
             if key in replaced:
@@ -125,32 +147,32 @@ def _resolve(kind: Kind, layers: Layers) -> RunConfig:
     return resolve(kind.schema, [(origin, burn_dragon.translate(layer, kind.model_table)) for origin, layer in layers])
 
 
-def _read(source: Any, group: str) -> tuple[str, Layer]:
+def _read(source: Any, group: str) -> Source:
     if isinstance(source, str | os.PathLike):
-        path: Path = files.locate(source, group)
-        return str(path), files.read(path)
+        return presets.from_file(files.locate(source, group))
+    if isinstance(source, presets.Loaded):
+        return source.as_source()
     mapping = as_mapping(source)
     if mapping is None:
         raise Error(f"a config is a path, a preset name or a dict, not a {type(source).__name__}")
-    return "", nest(mapping)
+    return presets.from_user(nest(mapping))
 
 
-def _stated_kind(layers: Layers) -> str | None:
-    named = [layer["kind"] for _, layer in layers if layer.get("kind")]
+def _stated_kind(layers: Sequence[Source]) -> str | None:
+    named = [layer["kind"] for _, layer, _ in layers if layer.get("kind")]
     if named:
         return str(named[-1]).lower()
-    return "vision" if any("vision" in layer or "mode" in layer for _, layer in layers) else None
+    return "vision" if any("vision" in layer or "mode" in layer for _, layer, _ in layers) else None
 
 
-def _inherited(kind: Kind, layers: Layers) -> Stack:
+def _inherited(kind: Kind, layers: Sequence[Source]) -> Stack:
     """The model and tokenizer of `training.init_from`, so that fine-tuning need not repeat them."""
-    values = {key: value for _, layer in layers for key, value in flatten(layer).items()}
+    values = {key: value for _, layer, _ in layers for key, value in flatten(layer).items()}
     source = values.get("training.init_from")
     with contextlib.suppress(Error):  # a run that has checkpoints no longer needs its source; others say so later
         if isinstance(source, str | os.PathLike):
             old = flatten(RunFolder(source).stored_config())
             taken = (f"{kind.model_table}.", "dataset.tokenizer.")
-            return [
-                (("", nest({key: value for key, value in old.items() if key.startswith(taken)})), RunFolder(source))
-            ]
+            layer = nest({key: value for key, value in old.items() if key.startswith(taken)})
+            return [(presets.from_user(layer, f"training.init_from ({source})"), RunFolder(source))]
     return []

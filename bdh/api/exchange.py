@@ -74,7 +74,7 @@ def _configured_tokenizer(config: LanguageConfig, path: Path) -> tokenizers.Toke
     tokenizer = tokenizers.make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
     size = config.model.vocab_size or 0
     fits = size <= 259 if config.dataset.tokenizer.type == "byte" else not getattr(tokenizer, "growing", False)
-    if not fits or tokenizer.vocab_size > size:
+    if tokenizer is None or not fits or tokenizer.vocab_size > size:
         raise Error(
             f"{path} has {size} tokens, which the {config.dataset.tokenizer.type} tokenizer does not match; name its "
             "own with --config.dataset.tokenizer.type, and .vocab_path or .name"

@@ -6,8 +6,8 @@ from typing import Any
 
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
+from bdh.language.data import open_rows
 from bdh.language.task import LanguageTask
-from bdh.language.text.corpus import prepare
 from bdh.language.tokenizers import read_tokenizer
 from bdh.language.trained import LanguageModel
 from bdh.training.config import RunConfig
@@ -33,7 +33,7 @@ class Kind:
 
 def _language_task(config: LanguageConfig, origin: RunFolder | None) -> Task:
     tokenizer = read_tokenizer(origin.path / "vocab.json") if origin else None
-    return LanguageTask(config, prepare(config.dataset, tokenizer))
+    return LanguageTask(config, open_rows(config, tokenizer))
 
 
 def _open_language(config: LanguageConfig, folder: RunFolder, variables: Variables, step: int) -> LanguageModel:

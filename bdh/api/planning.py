@@ -12,8 +12,10 @@ from bdh.api.kinds import kind_named
 from bdh.core import chips
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
+from bdh.language.data import open_rows
 from bdh.language.task import LanguageTask
-from bdh.language.text.corpus import Corpus, prepare, vocabulary_path
+from bdh.language.text.corpus import Corpus, vocabulary_path
+from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import make_tokenizer, read_tokenizer
 from bdh.runtime import MeshConfig
 from bdh.training.config import RunConfig
@@ -76,11 +78,12 @@ def stand_in_task(config: RunConfig) -> Task:
     if isinstance(config, LanguageConfig):
         source = config.training.init_from
         tokenizer = read_tokenizer(RunFolder(source).path / "vocab.json") if source else None
-        tokenizer = tokenizer or make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
-        if getattr(tokenizer, "growing", False):
-            tokenizer = prepare(config.dataset).tokenizer
+        known = tokenizer or make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
+        if known is None or getattr(known, "growing", False):
+            return LanguageTask(config, open_rows(config, tokenizer))
         text = np.zeros(config.training.block_size + 1, np.int32)
-        return LanguageTask(config, Corpus(text, text, np.zeros(1, int), tokenizer, ""))
+        corpus = Corpus(text, text, np.zeros(1, int), known, "")
+        return LanguageTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     assert isinstance(config, VisionConfig)
     make_task, data = kind_named(config.kind).make_task, config.dataset
     if config.mode.teacher.type == "features":  # they must match the images

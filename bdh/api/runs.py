@@ -9,6 +9,7 @@ import jax
 from bdh import runtime
 from bdh.api import configs
 from bdh.api.kinds import kind_named
+from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
 from bdh.language.trained import LanguageModel
@@ -62,9 +63,20 @@ def train(
         >>> run.metrics["valid"]["step"]
         2
     """
+    return train_from([config], workdir, task=task, sinks=sinks, trust_code=trust_code)
+
+
+def train_from(
+    sources: Sequence[Any],
+    workdir: PathLike | None,
+    kind_name: str | None = None,
+    *,
+    task: Task | None = None,
+    sinks: Sequence[Sink] = (),
+    trust_code: bool = False,
+) -> run.Run:
     folder = None if workdir is None else RunFolder(workdir)
-    if not isinstance(config, RunConfig):
-        config = configs.compose([config], trust_code=trust_code, resumed=folder)
+    config, _, edition = configs.composed(sources, kind_name, trust_code=trust_code, resumed=folder)
     options = stored_code.with_references(config)
     if task is not None and not isinstance(task, Task):
         raise Error(f"task must be an instance of a bdh.Task subclass, not {task!r}")
@@ -76,15 +88,18 @@ def train(
     devices = runtime.start(options.runtime, together=True)
     with runtime.placed(options.runtime, devices):
         if task is not None:
-            return run.train(Program(task, options, devices), folder, _CUSTOM, "float32 weights", sinks)
+            return run.train(Program(task, options, devices), folder, _CUSTOM, "float32 weights", sinks, edition)
         program = Program(kind.make_task(options, _origin(options, folder)), options, devices)
-        return run.train(program, folder, options.kind, str(options.product_dtype()), sinks)
+        return run.train(program, folder, options.kind, options.summary(), sinks, edition)
 
 
 def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
-    """The run whose vocabulary a fine-tuning run must keep."""
+    """The run whose vocabulary this one must keep: it is fine-tuned, or another SentencePiece might learn another."""
     if folder and folder.has_checkpoint():
-        return folder if folder.stored_config()["training"]["init_from"] or config.training.init_from else None
+        stored = folder.stored_config()
+        tokenizer = to_dict(config).get("dataset", {}).get("tokenizer", {})
+        learned = tokenizer.get("type") == "subword" and tokenizer == stored["dataset"].get("tokenizer")
+        return folder if stored["training"]["init_from"] or config.training.init_from or learned else None
     if config.training.init_from is None:
         return None
     source = RunFolder(config.training.init_from)

@@ -51,6 +51,7 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
     from bdh.language.config import LanguageConfig
     from bdh.language.task import LanguageTask
     from bdh.language.text.corpus import Corpus
+    from bdh.language.text.windows import TextWindows
     from bdh.language.tokenizers import ByteTokenizer
     from bdh.training.batches import Share
     from bdh.training.program import Program
@@ -59,7 +60,8 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
     model = {**shape.model_options(), **changes}
     config = build(LanguageConfig, {"model": model, "training": {"batch_size": shape.rows, "block_size": shape.length}})
     text = _random_tokens(shape.rows * shape.length + 1)
-    task = LanguageTask(config, Corpus(text, text, np.zeros(1, int), ByteTokenizer(), ""))
+    corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
+    task = LanguageTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     program, batch = Program(task, config, devices), Share(task.train_data().batch(shape.rows)[0], shape.rows)
     state = program.initial_state()
 

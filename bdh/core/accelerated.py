@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, PyTree
@@ -23,6 +24,7 @@ from bdh.core.decay.base import Factors
 from bdh.core.decay.fixed import fixed_factors
 from bdh.core.equations import Heads, HeadsOutput
 from bdh.core.kernels import gram, product
+from bdh.core.memory import shift
 from bdh.core.options import Allowed
 from bdh.core.positions import Rotation
 from bdh.core.stack import Plan, SequencePath
@@ -32,6 +34,7 @@ IMPLEMENTS: Allowed = {
     "rotary_embedding": ("rope", "alibi", "rope_alibi", "pope"),
     "activation": ("relu", "gelu", "identity", "top_k"),
     "share_weights": (True, False),
+    "shifted_heads": None,
 }
 
 
@@ -159,14 +162,29 @@ class AcceleratedPath(SequencePath):
         tables = _for_halves(positions.make_rotation(abs(offset), self._frequencies))
         return _turned(rho, Rotation(tables.cos[..., None], (jnp.sign(offset)[:, None] * tables.sin)[..., None]), 2)
 
+    def _entering(self, rho: Float[Array, "B H K d"]) -> Float[Array, "H B K d"]:
+        """In this call's order, scale and angles. A reset at the first token drops it, so then any offset will do."""
+        rho, offset = self._key_scale * rho.swapaxes(0, 1), (self.tokens.positions - self._timeline.clock)[:, 0]
+        return self._reframed(_halves_first(rho, 2), -offset) if self._rotate else rho
+
+    def _leaving(self, rho: Float[Array, "H B K d"]) -> Float[Array, "B H K d"]:
+        offset = (self.tokens.positions - self._timeline.clock)[:, -1]
+        return (_interleaved(self._reframed(rho, offset), 2) if self._rotate else rho).swapaxes(0, 1) / self._key_scale
+
     def _hebbian(
-        self, x: Float[Array, "H B T N"], v: Float[Array, "H B T d"], state: Float[Array, "B H K d"] | None
-    ) -> tuple[Float[Array, "H B T d"], Float[Array, "B H K d"]]:
-        s, scale, (length, size) = self.settings, self._key_scale, (self._shape[1], self.plan.chunk)
-        queries, offsets = self._keys(x), self.tokens.positions - self._timeline.clock
-        rho = None if state is None else scale * state.swapaxes(0, 1)
-        if rho is not None and self._rotate:  # after a reset at the first token it is dropped, so any offset will do
-            rho = self._reframed(_halves_first(rho, 2), -offsets[:, 0])
+        self, x: Float[Array, "H B T N"], v: Float[Array, "H B T d"], state: PyTree
+    ) -> tuple[Float[Array, "H B T d"], PyTree]:
+        s, (length, size), shifted = (
+            self.settings,
+            (self._shape[1], self.plan.chunk),
+            self.settings.options.shifted_heads,
+        )
+        queries, (rho, held), keys, following = self._keys(x), shift.split(state), None, None
+        rho = None if rho is None else self._entering(rho)
+        if shifted:  # a key turns as a column of ρ does
+            held = None if held is None else self._entering(held[..., None])[..., 0]
+            keys, following = shift.delayed(queries[-shifted:], held, self.tokens.mask, self.tokens.reset)
+            keys, following = shift.in_last_heads(queries, keys), self._leaving(following[..., None])[..., 0]
 
         pieces = []
         whole = length // size * size
@@ -178,26 +196,34 @@ class AcceleratedPath(SequencePath):
 
             slopes = s.options.slopes and jnp.asarray(s.options.slopes, jnp.float32).reshape(-1, 1, 1, 1, 1)
             timeline = jax.tree.map(lambda field, cut=cut: cut(field, 1)[None], self._timeline)
-            a, rho = self._chunks(cut(queries, 2), cut(v, 2), rho, fixed_factors(timeline, slopes))  # type: ignore[arg-type]
+            decay = fixed_factors(timeline, slopes)  # type: ignore[arg-type]
+            a, rho = self._chunks(cut(queries, 2), None if keys is None else cut(keys, 2), cut(v, 2), rho, decay)
             pieces.append(a.reshape(*v.shape[:2], stop - start, -1))
         assert rho is not None
-        if self._rotate:
-            rho = _interleaved(self._reframed(rho, offsets[:, -1]), 2)
-        a = s.sum_over_shards(jnp.concatenate(pieces, 2)) / scale**2
-        if self._float16:  # a first token reads nothing, and LN would blow up the gradient of that
-            a = jnp.where((self.tokens.positions == 0)[..., None], jax.lax.stop_gradient(a), a)
-        return a, rho.swapaxes(0, 1) / scale
+        a = s.sum_over_shards(jnp.concatenate(pieces, 2)) / self._key_scale**2
+        if (
+            self._float16
+        ):  # a first token reads nothing, nor does a shifted head's second; LN would blow up their gradient
+            blind = np.arange(len(a))[:, None, None] >= len(a) - shifted if shifted else 0
+            a = jnp.where((self.tokens.positions <= blind)[..., None], jax.lax.stop_gradient(a), a)
+        return a, shift.join(self._leaving(rho), following)
 
     def _chunks(
         self,
         queries: Float[Array, "H B chunks C K"],
+        shifted_keys: Float[Array, "H B chunks C K"] | None,
         v: Float[Array, "H B chunks C d"],
         rho: Float[Array, "H B K d"] | None,
         decay: Factors,
     ) -> tuple[Float[Array, "H B chunks C d"], Float[Array, "H B K d"]]:
         dtype, detach, count = self.settings.dtype, self.settings.options.detach_attention, queries.shape[2]
-        keys, v = jax.lax.stop_gradient((queries, v)) if detach else (queries, v)
-        scores = checkpoint_name(gram(queries, dtype, detach, narrow=True), "scores")
+        keys = queries if shifted_keys is None else shifted_keys
+        keys, v = jax.lax.stop_gradient((keys, v)) if detach else (keys, v)
+        if shifted_keys is None:
+            scores = gram(queries, dtype, detach, narrow=True)
+        else:
+            scores = product(queries, keys, dtype, "abT", narrow=True)
+        scores = checkpoint_name(scores, "scores")
         a = product(decay.pairs.astype(dtype) * scores, v, dtype, narrow=self._narrow)
         written = product(keys, decay.write.astype(dtype) * v, dtype, "aTb")
         if rho is None and count == 1:

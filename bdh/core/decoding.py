@@ -16,14 +16,16 @@ from bdh.core import equations, positions, sparse
 from bdh.core.decay.base import Factors
 from bdh.core.decay.fixed import fixed_factors
 from bdh.core.equations import Heads, HeadsOutput
+from bdh.core.memory import shift
 from bdh.core.numerics import einsum, wide_range
 from bdh.core.options import Allowed
 from bdh.core.positions import Rotation
-from bdh.core.types import LayerOutput, Noise, Settings, State, Weights
+from bdh.core.types import AnyState, LayerOutput, Noise, Settings, ShiftedState, Weights
 
 IMPLEMENTS: Allowed = {
     "rotary_embedding": ("rope", "alibi", "rope_alibi", "pope"),
     "activation": ("relu", "gelu", "identity", "top_k"),
+    "shifted_heads": None,
 }
 
 _SKIP_FROM = 1 << 22  # entries of a matrix; smaller ones stay in cache, where skipping costs more than it saves
@@ -32,7 +34,7 @@ _SKIP_FROM = 1 << 22  # entries of a matrix; smaller ones stay in cache, where s
 class Burst(NamedTuple):
     """What stays fixed for the tokens of a burst."""
 
-    state: State
+    state: AnyState
     by_layer: list[Float[Array, "B H K d"]]  # ρ, sliced once and not for every token
     rotation: Rotation | None  # (B, W, N)
     decay: Factors  # (H, W, ·)
@@ -43,6 +45,7 @@ class Cache(NamedTuple):
 
     keys: Float[Array, "B H W K"]
     values: Float[Array, "B W d"]
+    following: Float[Array, "B S K"] | None  # the next key of the shifted heads
 
 
 def worth_skipping(platform: str, rows: int, weights: Weights, s: Settings) -> bool:
@@ -62,16 +65,19 @@ def _skips_drive(s: Settings, skip: bool) -> bool:
 
 
 def begin(
-    state: State, real: Bool[Array, " W"], frequencies: Float[Array, " N"], s: Settings
+    state: AnyState, real: Bool[Array, " W"], frequencies: Float[Array, " N"], s: Settings
 ) -> tuple[Burst, list[Cache]]:
     """`real` is true for as many tokens as will come."""
     rows, layers, heads, keys, width = state.rho.shape
     timeline = positions.timeline_of((heads, len(real)), jnp.tile(real, (heads, 1)), None)
     slopes = None if s.options.slopes is None else jnp.asarray(s.options.slopes, jnp.float32)[:, None, None]
     rotation = s.options.scheme.rotation(state.position[:, None] + jnp.arange(len(real)), frequencies)
-    empty = Cache(jnp.zeros((rows, heads, len(real), keys)), jnp.zeros((rows, len(real), width)))
+    empty = Cache(jnp.zeros((rows, heads, len(real), keys)), jnp.zeros((rows, len(real), width)), None)
+    held = jnp.unstack(state.key, axis=1) if isinstance(state, ShiftedState) else [None] * layers
     by_layer = list(jnp.unstack(state.rho, axis=1))
-    return Burst(state, by_layer, rotation, fixed_factors(timeline, slopes)), [empty] * layers
+    return Burst(state, by_layer, rotation, fixed_factors(timeline, slopes)), [
+        empty._replace(following=key) for key in held
+    ]
 
 
 class DecodingPath(equations.Path):
@@ -120,7 +126,10 @@ class DecodingPath(equations.Path):
         self, x: Float[Array, "B H N"], v: Float[Array, "B d"], layer: int, cache: Cache
     ) -> tuple[Float[Array, "B H d"], Cache]:
         dtype, query = wide_range(self.settings.dtype), self.settings.options.scheme.keys(x, self._rotation)
-        cache = Cache(cache.keys.at[:, :, self._index].set(query), cache.values.at[:, self._index].set(v))
+        key, following = query, cache.following
+        if following is not None:
+            key, following = jax.vmap(shift.in_last_heads)(query, following), query[:, -following.shape[1] :]
+        cache = Cache(cache.keys.at[:, :, self._index].set(key), cache.values.at[:, self._index].set(v), following)
         if self._skip:
             recalled = sparse.weighted_rows(query[0], self._burst.state.rho[0], layer, dtype)[None]
         else:
@@ -129,8 +138,9 @@ class DecodingPath(equations.Path):
         return self._read * recalled + einsum("bhw,bwd->bhd", scores, cache.values, dtype), cache
 
 
-def end(burst: Burst, caches: list[Cache], count: Int[Array, ""], s: Settings) -> State:
+def end(burst: Burst, caches: list[Cache], count: Int[Array, ""], s: Settings) -> AnyState:
     """The state after the burst's `count` tokens."""
-    keys, values = jax.tree.map(lambda *each: jnp.stack(each, 1), *caches)
+    keys, values, following = jax.tree.map(lambda *each: jnp.stack(each, 1), *caches)
     written = einsum("blhwk,blhwd->blhkd", keys, burst.decay.write * values[:, :, None], wide_range(s.dtype))
-    return State(burst.decay.keep * burst.state.rho + written, burst.state.position + count)
+    rho = burst.decay.keep * burst.state.rho + written
+    return shift.model_state(shift.join(rho, following), burst.state.position + count)

@@ -17,11 +17,11 @@ from bdh.core import dropout, planning, positions, roles, sharding
 from bdh.core.chips import current_chip
 from bdh.core.general import GeneralPath, Watcher
 from bdh.core.gradient_floor import with_gradient_floor
-from bdh.core.memory import sequence
+from bdh.core.memory import sequence, shift
 from bdh.core.memory.base import Memory
 from bdh.core.options import BidirectionalOptions, LayerOptions
 from bdh.core.stack import Plan, SequencePath
-from bdh.core.types import Attention, LayerOutput, Noise, Settings, State, Tokens, Weights
+from bdh.core.types import AnyState, Attention, LayerOutput, Noise, Settings, ShiftedState, Tokens, Weights
 from bdh.errors import Error
 
 normal_init = nn.initializers.normal(0.02)
@@ -96,7 +96,7 @@ class BDHLayer(_Fields):
             )
 
     @nn.nowrap
-    def initial_state(self, rows: int) -> State:
+    def initial_state(self, rows: int) -> AnyState:
         """The state before any token.
 
         Args:
@@ -106,18 +106,18 @@ class BDHLayer(_Fields):
             `rho`, each of whose arrays begins with (B, L), and `position` (B,).
         """
         rho = sequence.initial_states(self._options.make_memory(), rows, self._options.n_layer)
-        return State(rho, jnp.zeros(rows, jnp.int32))
+        return shift.model_state(rho, jnp.zeros(rows, jnp.int32))
 
     def __call__(
         self,
         v: Float[Array, "B T d"],
-        state: State | None = None,
+        state: AnyState | None = None,
         *,
         mask: Bool[Array, "B T"] | None = None,
         reset: Bool[Array, "B T"] | None = None,
         train: bool = False,
         rows: Int[Array, " B"] | None = None,
-    ) -> tuple[Float[Array, "B T d"], State | None]:
+    ) -> tuple[Float[Array, "B T d"], AnyState | None]:
         """Runs the layers.
 
         With "intermediates" mutable, it sows "density" (B, samples, 2): the shares of x and of y that are
@@ -144,7 +144,8 @@ class BDHLayer(_Fields):
             rows = jnp.arange(batch) if rows is None else rows
             noise = dropout.make_noise(self.make_rng("dropout"), rows, position, options.n_head, options.neurons)
 
-        weights, v, rho = tuple(self._own_weights), v.astype(jnp.float32), None if state is None else state.rho
+        weights, v = tuple(self._own_weights), v.astype(jnp.float32)
+        rho = None if state is None else shift.rule_state(state, options.shifted_heads)
         constants = {"frequencies": self.frequencies.value} if options.uses_positions() else {}
         plan = planning.make_plan(options, current_chip(), length)
         if watcher := self._watcher():
@@ -167,14 +168,14 @@ class BDHLayer(_Fields):
 
         kept = jnp.array([1, 1 - options.dropout if train else 1])  # y is counted as if without dropout
         self.sow("intermediates", "density", firing / (options.n_layer * options.n_head * options.neurons) / kept)
-        return v, State(rho, end) if self.attention == "causal" else None
+        return v, shift.model_state(rho, end) if self.attention == "causal" else None
 
     def _watcher(self) -> Watcher | None:
         """`watching` intercepts this, so that no model between it and the layer has to pass anything on."""
         return None
 
     @nn.nowrap
-    def _check(self, v: Array, state: State | None, mask: Array | None, reset: Array | None) -> None:
+    def _check(self, v: Array, state: AnyState | None, mask: Array | None, reset: Array | None) -> None:
         width = self._options.n_embd
         if v.ndim != 3 or v.shape[-1] != width or 0 in v.shape:
             raise Error(f"the layer takes a non-empty (rows, tokens, {width}) array, not {v.shape}")
@@ -188,6 +189,8 @@ class BDHLayer(_Fields):
             given, expected = (jax.tree.map(jnp.shape, each.rho) for each in (state, needed))
             if given != expected:
                 raise Error(f"state.rho has shape {given}, but this model and batch need {expected}")
+            if isinstance(state, ShiftedState) and state.key.shape[2] != self._options.shifted_heads:
+                raise Error(f"the state is of a model with {state.key.shape[2]} shifted heads, which this is not")
 
 
 def watching(watcher: Watcher) -> "nn.module.Interceptor":

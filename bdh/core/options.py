@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 import jax
 
-from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Code, Options, option
+from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Check, Code, Options, option
 from bdh.config.code import name_of, value_of
 from bdh.config.options import fields
 from bdh.core import activations
@@ -20,7 +20,7 @@ from bdh.core.memory.base import Memory, check_rule
 from bdh.core.memory.delta import Delta
 from bdh.core.memory.hebbian import Hebbian
 from bdh.core.numerics import product_dtype, wide_range
-from bdh.core.positions import SCHEMES, Scheme, SchemeName, default_slopes
+from bdh.core.positions import SCHEMES, Scheme, SchemeName, default_slopes, spanning_slopes
 from bdh.core.types import Attention, DType, Settings
 from bdh.errors import Error, first_line
 from bdh.logs import log_once
@@ -28,7 +28,7 @@ from bdh.logs import log_once
 ActivationName = Literal["relu", "gelu", "identity", "top_k"]
 Allowed = dict[str, tuple[object, ...] | None]  # for each option, its values; None for any
 
-_PARTS = ("memory", "decay", "activation", "share_weights")
+_PARTS = ("memory", "decay", "activation", "share_weights", "shifted_heads")
 _DECAYS: dict[str, type[Decay]] = {"fixed": FixedDecay, "learned": LearnedDecay, "gated": GatedDecay}
 
 
@@ -44,7 +44,10 @@ class LayerOptions(Options):
     relu_threshold: float = option(0.0, "θ, subtracted before both activations.")
     rotary_embedding: SchemeName = option("rope", "The position scheme.")
     alibi_slopes: tuple[float, ...] | None = option(
-        None, "A decay rate for each head, where a learned or gated decay starts; 2^(−h/H) by default.", NON_NEGATIVE
+        None,
+        "A decay rate for each head, where a learned or gated decay starts; 2^(−h/H) without this or memory_span.",
+        NON_NEGATIVE,
+        clears="memory_span",
     )
     detach_attention: bool = option(False, "No backpropagation through time: keys and values pass no gradient.")
     fused_kernels: bool = option(True, "A fast path, if one implements the parts; or else always the general one.")
@@ -65,6 +68,15 @@ class LayerOptions(Options):
         None, "The neurons of a head that activation top_k keeps; an eighth by default.", POSITIVE
     )
     share_weights: bool = option(True, "All layers have the same weights, as in the paper, or else each its own.")
+    shifted_heads: int = option(
+        0, "This many heads, the last ones, store each value under the key of the token before.", NON_NEGATIVE
+    )
+    memory_span: float | None = option(
+        None,
+        "A rule in place of alibi_slopes: the first head remembers about one token, and the last this many.",
+        Check(lambda x: x >= 1, ">= 1"),
+        clears="alibi_slopes",
+    )
 
     @property
     def neurons(self) -> int:
@@ -78,8 +90,11 @@ class LayerOptions(Options):
     @property
     def slopes(self) -> tuple[float, ...] | None:
         """Each head's decay rate, or None if ρ does not decay."""
-        decays = self.scheme.decays or self.decay != "fixed"
-        return self.alibi_slopes or default_slopes(self.n_head) if decays else None
+        if not (self.scheme.decays or self.decay != "fixed"):
+            return None
+        if self.memory_span and not self.alibi_slopes:
+            return spanning_slopes(self.n_head, self.memory_span)
+        return self.alibi_slopes or default_slopes(self.n_head)
 
     @property
     def own_memory(self) -> bool:
@@ -148,6 +163,7 @@ class LayerOptions(Options):
         if self.own_memory:
             return cast(type[Memory], value_of(self.memory))(**common, **self.memory_options)  # type: ignore[arg-type]
         common |= {"scheme": self.scheme, "decay_type": self.decay_type, "slopes": self.slopes}
+        common |= {"shifted": self.shifted_heads}
         common |= {"multiply": Products(wide_range(product_dtype(self.dtype)), self.fused_kernels)}
         return Delta(**common) if self.memory == "delta" else Hebbian(**common, detach=self.detach_attention)  # type: ignore[arg-type]
 
@@ -172,17 +188,20 @@ class LayerOptions(Options):
             )
         if self.alibi_slopes is not None and len(self.alibi_slopes) != self.n_head:
             raise Error(f"{p}alibi_slopes has {len(self.alibi_slopes)} values, but {p}n_head is {self.n_head}")
+        if self.shifted_heads > self.n_head:
+            raise Error(f"{p}shifted_heads ({self.shifted_heads}) must not exceed {p}n_head ({self.n_head})")
 
     def _check_memory(self) -> None:
         p = self.prefix
         if self.own_memory:
             check_rule(value_of(self.memory), self.memory_options, p)
-            if self.changed("decay"):
-                raise Error(f"{self.stated('decay')} is for the built-in rules; {self.stated('memory')} owns its decay")
+            for name in self.changed("decay", "shifted_heads"):
+                owned = "keys" if name == "shifted_heads" else "decay"
+                raise Error(f"{self.stated(name)} is for the built-in rules; {self.stated('memory')} owns its {owned}")
         elif self.memory_options:
             raise Error(f"{p}memory_options is for a rule of your own; {self.stated('memory')} has none")
         if self.detach_attention:
-            self.refuse(f"{p}detach_attention", activation=None, share_weights=None)
+            self.refuse(f"{p}detach_attention", activation=None, share_weights=None, shifted_heads=None)
         if self.decay == "learned" and max(self.slopes or ()) >= MOST_RATE:
             raise Error(f"{p}alibi_slopes must be below {MOST_RATE:g} when {self.stated('decay')}")
 
@@ -205,12 +224,15 @@ class LayerOptions(Options):
         return not self.own_memory
 
     def ignored(self) -> Iterator[tuple[str, str]]:
-        """The options that are set and have no effect, each with the reason. Older programs set them, so they pass."""
+        """The options that are set and have no effect, each with the reason. They pass, since presets set them."""
         if self.own_memory:
-            for name in self.changed("rotary_embedding", "alibi_slopes"):
+            for name in self.changed("rotary_embedding", "alibi_slopes", "memory_span"):
                 yield name, f"{name_of(self.memory)} owns its positions and decay"
-        elif self.alibi_slopes is not None and self.slopes is None:
-            yield "alibi_slopes", f"{self.rotary_embedding} has no decay; rope_alibi and alibi do"
+        elif self.slopes is None:
+            for name in self.changed("alibi_slopes", "memory_span"):
+                yield name, f"{self.rotary_embedding} has no decay; rope_alibi and alibi do"
+        elif self.alibi_slopes and self.memory_span:
+            yield "memory_span", "alibi_slopes gives the slopes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,7 +240,7 @@ class BidirectionalOptions(LayerOptions):
     """For a layer with bidirectional attention in the memory's place."""
 
     def validate(self) -> None:
-        if causal := self.changed("memory", "decay", "detach_attention"):
+        if causal := self.changed("memory", "decay", "detach_attention", "shifted_heads", "memory_span"):
             raise Error(f"{self.stated(causal[0])} needs causal attention")
         super().validate()
 

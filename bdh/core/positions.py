@@ -105,6 +105,12 @@ def default_slopes(n_head: int) -> tuple[float, ...]:
     return tuple(2.0 ** (-head / n_head) for head in range(n_head))
 
 
+def spanning_slopes(n_head: int, span: float) -> tuple[float, ...]:
+    """From 1 to 1 / span. The square keeps half of the heads on the last few tokens, which predict the most."""
+    places = np.linspace(0, 1, n_head) if n_head > 1 else [0.5]
+    return tuple(float(span ** -(place**2)) for place in places)
+
+
 def default_frequencies(scheme: Scheme, neurons: int) -> Float[Array, " N"]:
     """Turns a token. A scheme that does not rotate stores RoPE's, so that its weights can be tuned with those."""
     group = scheme.neurons_a_frequency if scheme.rotate else 2

@@ -14,7 +14,12 @@ from bdh.core.types import DATA_AXIS, NEURON_AXIS, LayerOutput, Noise, Weights
 
 NEURON_SHARDING = "neuron sharding (runtime.mesh.neuron)"
 # The parts under which a layer needs nothing from other devices' neurons but the two sums that it exchanges.
-SPLITS_BY_NEURON: Allowed = {"activation": tuple(ELEMENTWISE), "decay": None, "share_weights": None}
+SPLITS_BY_NEURON: Allowed = {
+    "activation": tuple(ELEMENTWISE),
+    "decay": None,
+    "share_weights": None,
+    "shifted_heads": None,
+}
 
 
 class Axes(NamedTuple):

@@ -7,6 +7,7 @@ products.
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from bdh.core import activations, attention, chunks, equations, kernels, positio
 from bdh.core.decay.fixed import fixed_factors
 from bdh.core.equations import Heads, HeadsOutput
 from bdh.core.kernels import gram, product
-from bdh.core.memory import sequence
+from bdh.core.memory import sequence, shift
 from bdh.core.numerics import wide_range
 from bdh.core.options import Allowed
 from bdh.core.positions import Rotation, Timeline
@@ -31,7 +32,17 @@ IMPLEMENTS: Allowed = {
     "decay": ("fixed", "learned", "gated"),
     "activation": ("relu", "gelu", "identity", "top_k"),
     "share_weights": (True, False),
+    "shifted_heads": None,
 }
+
+
+class _Head(NamedTuple):
+    """What one head has to itself, or several along a first axis."""
+
+    weights: Weights
+    state: PyTree
+    slope: Array | None
+    neuron_seeds: Array | None
 
 
 class TunedPath(SequencePath):
@@ -59,17 +70,17 @@ class TunedPath(SequencePath):
     ) -> LayerOutput:
         s, plan = self.settings, self.plan
 
-        def head(own: tuple[Weights, Array | None, Array | None, Array | None]) -> LayerOutput:
+        def head(shifted: bool, own: _Head) -> LayerOutput:
             w, rho, slope, neuron_seeds = own
 
-            def memory(x: Array, v: Array) -> tuple[Array, Array | None]:
+            def memory(x: Array, v: Array) -> tuple[Array, PyTree]:
                 x, v = (each.reshape(*self._shape, -1) for each in (x, v))
                 if s.memory is None:
                     a, after = self._attend(x, v), None
                 elif s.options.stock_memory:
-                    a, after = self._hebbian(x, v, rho, slope)
+                    a, after = self._hebbian(x, v, rho, slope, shifted)
                 else:
-                    a, after = self._by_rule(x, v, rho, slope, w.memory or {})
+                    a, after = self._by_rule(x, v, rho, slope, shifted, w.memory or {})
                 return checkpoint_name(a.reshape(-1, v.shape[-1]), "a"), after
 
             def drop(y: Array) -> Array:
@@ -90,19 +101,37 @@ class TunedPath(SequencePath):
             return LayerOutput(update, rho_after, jnp.stack([(each != 0).sum(-1, jnp.float32) for each in sampled], -1))
 
         keep_sums = jax.checkpoint_policies.save_only_these_names("scores", "a")  # narrow, and dear to make
-        run = jax.checkpoint(head, policy=keep_sums) if plan.recompute else head
+
+        def group(shifted: bool, heads: _Head) -> LayerOutput:
+            run: Callable[[_Head], LayerOutput] = functools.partial(head, shifted)
+            return self._each_head(jax.checkpoint(run, policy=keep_sums) if plan.recompute else run, heads)
+
         slopes = None if s.memory is None or s.options.slopes is None else jnp.asarray(s.options.slopes, jnp.float32)
-        by_head = (weights, None if state is None else state.swapaxes(0, 1), slopes, noise and noise.neurons)
-        if plan.batched or plan.recompute:  # a loop holds one head's recomputed arrays at a time
-            stacked, rho, counts = jax.vmap(run)(by_head) if plan.batched else jax.lax.map(run, by_head)
-            update, rho, firing = stacked.sum(0), None if rho is None else rho.swapaxes(0, 1), counts.sum(0)
+        rho, key = shift.split(_swap_rows_and_heads(state))
+        heads, plain = _Head(weights, rho, slopes, noise and noise.neurons), s.options.n_head - s.options.shifted_heads
+        if not s.options.shifted_heads:
+            update, after, firing = group(False, heads)
         else:
-            leaves, structure = jax.tree.flatten(by_head)  # unstacked, since an index's gradient is a padded array
-            heads = (jax.tree.unflatten(structure, own) for own in zip(*map(jnp.unstack, leaves), strict=True))
-            updates, states, counts = zip(*map(run, heads), strict=True)
-            update, firing = functools.reduce(jnp.add, updates), functools.reduce(jnp.add, counts)
-            rho = jax.tree.map(lambda *each: jnp.stack(each, 1), *states)
-        return LayerOutput(s.sum_over_shards(update), rho, firing)
+            last = _take(heads, slice(plain, None))
+            update, after, firing = group(True, last._replace(state=shift.join(last.state, key)))
+            if plain:
+                first = group(False, _take(heads, slice(plain)))
+                update, firing = first.v + update, first.firing + firing
+                after = after._replace(rho=jnp.concatenate([first.state, after.rho], 1))
+        return LayerOutput(s.sum_over_shards(update), after, firing)
+
+    def _each_head(self, run: Callable[[_Head], LayerOutput], heads: _Head) -> LayerOutput:
+        """The sums of their updates and counts, and their states (B, H, ...)."""
+        if self.plan.batched or self.plan.recompute:  # a loop holds one head's recomputed arrays at a time
+            updates, states, counts = jax.vmap(run)(heads) if self.plan.batched else jax.lax.map(run, heads)
+            return LayerOutput(updates.sum(0), _swap_rows_and_heads(states), counts.sum(0))
+        leaves, structure = jax.tree.flatten(heads)  # unstacked, since an index's gradient is a padded array
+        outputs = [run(jax.tree.unflatten(structure, own)) for own in zip(*map(jnp.unstack, leaves), strict=True)]
+        return LayerOutput(
+            functools.reduce(jnp.add, [each.v for each in outputs]),
+            jax.tree.map(lambda *each: jnp.stack(each, 1), *(each.state for each in outputs)),
+            functools.reduce(jnp.add, [each.firing for each in outputs]),
+        )
 
     def _keys(self, x: Float[Array, "... N"], rotation: Rotation | None) -> Float[Array, "... K"]:
         scheme = self.settings.options.scheme
@@ -112,41 +141,46 @@ class TunedPath(SequencePath):
         self,
         x: Float[Array, "B T N"],
         v: Float[Array, "B T d"],
-        rho: Float[Array, "B K d"] | None,
+        state: PyTree,
         slope: Array | None,
+        shifted: bool,
         variables: Mapping[str, PyTree],
-    ) -> tuple[Float[Array, "B T d"], Float[Array, "B K d"]]:
+    ) -> tuple[Float[Array, "B T d"], PyTree]:
         """The rule's own chunks, for a model of this one head, on keys that are rotated already."""
         s = self.settings
         assert s.memory is not None
-        slopes, variables, rho = jax.tree.map(lambda leaf: leaf[None], (slope, variables, rho))
+        slopes, variables, state = jax.tree.map(lambda leaf: leaf[None], (slope, variables, state))
         unrotated, tuned = s.options.scheme._replace(rotate=None), kernels.Products(wide_range(s.dtype), tuned=True)
-        rule = s.memory.clone(heads=1, neurons=x.shape[-1], scheme=unrotated, slopes=slopes, multiply=tuned)
+        rule = s.memory.clone(
+            heads=1, neurons=x.shape[-1], scheme=unrotated, slopes=slopes, multiply=tuned, shifted=int(shifted)
+        )
         a, after = sequence.run(
             rule,
             variables,
-            sequence.initial_states(rule, len(x)) if rho is None else rho.swapaxes(0, 1),
+            sequence.initial_states(rule, len(x)) if state is None else _swap_rows_and_heads(state),
             (self._keys(x, self._rotation)[:, :, None], v, self.tokens),
             chunk_size=self.plan.chunk,
             for_cpu=not self.plan.batched,
         )
-        return s.sum_over_shards(a[:, :, 0]), after[:, 0]
+        return s.sum_over_shards(a[:, :, 0]), jax.tree.map(lambda leaf: leaf[:, 0], after)
 
     def _hebbian(
-        self, x: Float[Array, "B T N"], v: Float[Array, "B T d"], rho: Float[Array, "B K d"] | None, slope: Array | None
-    ) -> tuple[Float[Array, "B T d"], Float[Array, "B K d"]]:
+        self, x: Float[Array, "B T N"], v: Float[Array, "B T d"], state: PyTree, slope: Array | None, shifted: bool
+    ) -> tuple[Float[Array, "B T d"], PyTree]:
         """`Hebbian.chunk` for one head, over all chunks. No ρ stands for an empty one, which need not be read."""
         s, rows, timeline, rotation = self.settings, len(x), self._timeline, self._rotation
-        detach = s.options.detach_attention
+        detach, flags = s.options.detach_attention, (self.tokens.mask, self.tokens.reset)
         if rows == 1:  # a batch axis of one makes XLA copy operands into other layouts
-            x, v, rho, timeline, rotation = _take((x, v, rho, timeline, rotation), 0)
-        queries = self._keys(x, rotation)
+            x, v, state, timeline, rotation, flags = _take((x, v, state, timeline, rotation, flags), 0)
+        queries, (rho, held) = self._keys(x, rotation), shift.split(state)
+        keys, following = shift.delayed(queries, held, *flags) if shifted else (None, None)
 
-        def chunk(rho: Array | None, piece: tuple[Array, Array, Timeline]) -> tuple[Array, Array]:
-            queries, v, timeline = piece
-            decay = fixed_factors(timeline, slope)
-            keys, v = jax.lax.stop_gradient((queries, v)) if detach else (queries, v)
-            a = product(decay.pairs * checkpoint_name(gram(queries, s.dtype, detach), "scores"), v, s.dtype)
+        def chunk(rho: Array | None, piece: tuple[Array, Array | None, Array, Timeline]) -> tuple[Array, Array]:
+            queries, keys, v, timeline = piece
+            decay, keys = fixed_factors(timeline, slope), queries if keys is None else keys
+            keys, v = jax.lax.stop_gradient((keys, v)) if detach else (keys, v)
+            scores = product(queries, keys, s.dtype, "abT") if shifted else gram(queries, s.dtype, detach)
+            a = product(decay.pairs * checkpoint_name(scores, "scores"), v, s.dtype)
             written = product(keys, decay.write * v, s.dtype, "aTb")  # pruned after the last chunk, if unused
             if rho is None:
                 return a, written
@@ -155,8 +189,8 @@ class TunedPath(SequencePath):
         time = queries.ndim - 2
         if rho is None and queries.shape[time] // self.plan.chunk > chunks.UNROLLED:
             rho = jnp.zeros((*queries.shape[:time], queries.shape[-1], v.shape[-1]))
-        a, after = chunks.scan_chunks(chunk, rho, (queries, v, timeline), size=self.plan.chunk, axis=time)
-        return s.sum_over_shards(a), after.reshape(rows, *after.shape[-2:])
+        a, after = chunks.scan_chunks(chunk, rho, (queries, keys, v, timeline), size=self.plan.chunk, axis=time)
+        return s.sum_over_shards(a), _take(shift.join(after, following), None if rows == 1 else slice(None))
 
     def _attend(self, x: Float[Array, "B T N"], v: Float[Array, "B T d"]) -> Float[Array, "B T d"]:
         s, (length, width), neurons = self.settings, v.shape[1:], self.settings.options.neurons
@@ -171,5 +205,9 @@ class TunedPath(SequencePath):
         return s.sum_over_shards(weighted) / (s.sum_over_shards(total) + attention.ROW_EPSILON * neurons**0.5)
 
 
-def _take(tree: PyTree, index: int) -> PyTree:
+def _take(tree: PyTree, index: int | slice | None) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _swap_rows_and_heads(state: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), state)

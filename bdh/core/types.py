@@ -42,6 +42,17 @@ class State(NamedTuple):
     position: Int[Array, " B"]
 
 
+class ShiftedState(NamedTuple):
+    """The `State` of a model whose last S heads have shifted keys."""
+
+    rho: Float[Array, "B L H K d"]
+    position: Int[Array, " B"]
+    key: Float[Array, "B L S K"]  # under which those heads will store the next token
+
+
+AnyState = State | ShiftedState
+
+
 class LayerOutput(NamedTuple):
     v: Float[Array, "*tokens d"]
     state: PyTree

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from bdh.config import POSITIVE, option, table
 from bdh.core.numerics import product_dtype
+from bdh.errors import Error
 from bdh.language.architectures import ModelConfig
 from bdh.language.sampling import GenerationConfig
 from bdh.language.text.config import DatasetConfig
@@ -25,5 +26,12 @@ class LanguageConfig(RunConfig):
     model: ModelConfig = table(ModelConfig)
     generation: GenerationConfig = table(GenerationConfig, free=True)
 
+    def validate(self) -> None:
+        if self.training.carry_state and (self.dataset.is_synthetic or self.dataset.answers_only):
+            raise Error("training.carry_state is for running text; this dataset's rows hold whole examples")
+
     def product_dtype(self) -> jnp.dtype:
         return product_dtype(self.model.dtype)
+
+    def summary(self) -> str:
+        return ", ".join([*self.model.departures(), super().summary()])

@@ -16,7 +16,7 @@ from bdh.core.inspection import Activity, Edit, Recorder
 from bdh.core.layer import BDHLayer, normal_init, watching
 from bdh.core.numerics import einsum, layer_norm, product_dtype
 from bdh.core.options import LayerOptions
-from bdh.core.types import State
+from bdh.core.types import AnyState
 from bdh.errors import Error
 
 
@@ -161,7 +161,7 @@ class BDH(TokenModel):
         self.layer = BDHLayer(**_layer_options(self.config))
 
     @nn.nowrap
-    def initial_state(self, rows: int) -> State:
+    def initial_state(self, rows: int) -> AnyState:
         """The state before any token.
 
         Args:
@@ -173,8 +173,8 @@ class BDH(TokenModel):
         return BDHLayer(**_layer_options(self.config), parent=None).initial_state(rows)
 
     def features(
-        self, tokens: Int[Array, "B T"], state: State | None = None, **options: Unpack[CallOptions]
-    ) -> tuple[Float[Array, "B T d"], State]:
+        self, tokens: Int[Array, "B T"], state: AnyState | None = None, **options: Unpack[CallOptions]
+    ) -> tuple[Float[Array, "B T d"], AnyState]:
         """A call up to the readout.
 
         Args:
@@ -192,11 +192,11 @@ class BDH(TokenModel):
     def inspect(
         self,
         tokens: Int[Array, "B T"],
-        state: State | None = None,
+        state: AnyState | None = None,
         *,
         edit: Edit | None = None,
         **options: Unpack[CallOptions],
-    ) -> tuple[Float[Array, "B T V"], State, Activity]:
+    ) -> tuple[Float[Array, "B T V"], AnyState, Activity]:
         """A call that also gives every layer's x and y. They are large, so read a long text in pieces.
 
         Args:

@@ -14,8 +14,11 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
 from bdh.errors import Error
+from bdh.language import reading
 from bdh.language.model import TokenModel
+from bdh.language.reading import TextState
 from bdh.language.stepping import BURST, make_stepper
+from bdh.language.stopping import Stopper
 from bdh.language.tokenizers import Tokenizer
 from bdh.training.task import Variables
 
@@ -47,6 +50,7 @@ class GenerationConfig(Options):
     )
     seed: int = option(0, "The same seed gives the same text.", Check(lambda x: 0 <= x < 2**31, "in [0, 2^31)"))
     context_strategy: ContextStrategy = table(ContextStrategy)
+    stop: tuple[str, ...] = option((), "A continuation ends before the first of these.", Check(bool, "not empty"))
 
 
 class Choice(NamedTuple):
@@ -116,6 +120,7 @@ class Sampler:
         weights: PyTree,
         cursor: Cursor,
         seed: Array,
+        first_row: Array,
         done: Array,
         count: Array,
         choice: Choice,
@@ -127,7 +132,7 @@ class Sampler:
             return jax.random.uniform(jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), number))
 
         numbers = done + jnp.arange(BURST, dtype=jnp.uint32)
-        uniforms = jnp.vectorize(draw)(jnp.arange(len(cursor.newest)), numbers[:, None])
+        uniforms = jnp.vectorize(draw)(first_row + jnp.arange(len(cursor.newest)), numbers[:, None])
 
         def pick(index: Array, logits: Array) -> Array:
             chosen = functools.partial(choose, choice=choice, candidates=candidates)
@@ -136,9 +141,11 @@ class Sampler:
         state, tokens = self._stepper.burst(weights, *cursor, count, pick)
         return Cursor(state, tokens[:, count - 1]), tokens
 
-    def _restart(self, variables: Variables, state: PyTree, texts: Sequence[Sequence[int] | None]) -> PyTree:
-        """Rebuilds the state of each row that has a text, from all of it but the last token."""
-        fresh = np.array([text is not None for text in texts])
+    def _restart(
+        self, variables: Variables, state: PyTree, texts: Sequence[Sequence[int] | None], afresh: bool = True
+    ) -> PyTree:
+        """Each row that has a text reads all of it but the last token, `afresh` from an empty state."""
+        fresh = np.array([afresh and text is not None for text in texts])
         heads = [list(text or [0])[:-1] for text in texts]
         lengths = np.array([len(head) for head in heads])
         for start in range(0, max(lengths.max(), 1), _READ):
@@ -151,15 +158,30 @@ class Sampler:
             )
         return state
 
+    def after(self, state: TextState | None, ids: list[int]) -> list[int]:
+        """What to feed the model so that `ids` follow the state. It is never empty."""
+        return [state.tail[-1], *ids] if state else ids or self._opening
+
+    def read(self, variables: Variables, texts: Sequence[Sequence[int]], start: TextState | None) -> PyTree:
+        """The states after all but the last token of each text."""
+        state = reading.repeated(start.memory, len(texts)) if start else self._model.initial_state(len(texts))
+        return self._restart(variables, state, texts, afresh=False)
+
     def tokens(
-        self, variables: Variables, prompts: Sequence[Sequence[int]], config: GenerationConfig
+        self,
+        variables: Variables,
+        prompts: Sequence[Sequence[int]],
+        config: GenerationConfig,
+        start: TextState | None = None,
+        first_row: int = 0,
     ) -> Iterator[np.ndarray]:
         """Continues non-empty prompts, yielding a few ids (B, count) at a time."""
         variables, window = jax.device_put(variables), config.context_strategy.window
-        padded = [*prompts, *[[0]] * (2 ** (len(prompts) - 1).bit_length() - len(prompts))]  # few batch sizes
+        if start and window:
+            raise Error("a sliding context is rebuilt from the text, so it cannot go on from a state; give a prompt")
+        padded = [*prompts, *[[0]] * (reading.padded_rows(len(prompts)) - len(prompts))]
         held = [list(prompt)[-window:] if window else list(prompt) for prompt in padded]
-        state = self._restart(variables, self._model.initial_state(len(held)), held)
-        cursor = Cursor(state, jnp.array([text[-1] for text in held], jnp.int32))
+        cursor = Cursor(self.read(variables, held, start), jnp.array([text[-1] for text in held], jnp.int32))
         choice = Choice(*jax.tree.map(np.float32, (config.temperature, config.top_k, config.top_p)))
         candidates = config.top_k and max(64, 2 ** (config.top_k - 1).bit_length())  # few sizes, so few programs
         weights, done = self._stepper.arrange(variables, len(held)), 0
@@ -172,7 +194,7 @@ class Sampler:
                     held = [new or old for new, old in zip(kept, held, strict=True)]
                 count = min(count, window + 1 - max(map(len, held)))
             cursor, burst = self._burst(
-                weights, cursor, config.seed, np.uint32(done), count, choice, candidates=candidates
+                weights, cursor, config.seed, first_row, np.uint32(done), count, choice, candidates=candidates
             )
             ids = np.asarray(burst)[:, :count]
             if window:
@@ -180,21 +202,41 @@ class Sampler:
             done += count
             yield ids[: len(prompts)]
 
-    def stream(self, variables: Variables, prompts: Sequence[str], config: GenerationConfig) -> Iterator[list[str]]:
+    def stream(
+        self,
+        variables: Variables,
+        prompts: Sequence[str],
+        config: GenerationConfig,
+        start: TextState | None = None,
+        first_row: int = 0,
+    ) -> Iterator[list[str]]:
         """Yields each prompt's next stretch of text, in whole characters."""
         encoded = [self._tokenizer.encode(prompt).tolist() for prompt in prompts]
         decoders = [self._tokenizer.decoder() for _ in prompts]
         for decoder, ids in zip(decoders, encoded, strict=True):
-            collections.deque(map(decoder, ids), maxlen=0)  # a subword's spacing depends on what came before
-        for burst in self.tokens(variables, [ids or self._opening for ids in encoded], config):
-            yield ["".join(map(decoder, ids)) for decoder, ids in zip(decoders, burst.tolist(), strict=True)]
+            before = [*start.tail, *ids] if start else ids  # a subword's spacing depends on it
+            collections.deque(map(decoder, before), maxlen=0)
+        stoppers = [Stopper(config.stop) for _ in prompts]
+        for burst in self.tokens(variables, [self.after(start, ids) for ids in encoded], config, start, first_row):
+            rows = zip(stoppers, decoders, burst.tolist(), strict=True)
+            yield [stopper.feed("".join(map(decoder, ids))) for stopper, decoder, ids in rows]
+            if all(stopper.stopped for stopper in stoppers):
+                return
+        if any(rests := [stopper.rest() for stopper in stoppers]):
+            yield rests
 
-    def generate(self, variables: Variables, prompts: Sequence[str], config: GenerationConfig) -> list[str]:
+    def generate(
+        self, variables: Variables, prompts: Sequence[str], config: GenerationConfig, start: TextState | None = None
+    ) -> list[str]:
         """Whole continuations. A request without end gets the default length."""
         if config.max_tokens < 0:
             config = dataclasses.replace(config, max_tokens=GenerationConfig.max_tokens)
-        bursts = list(self.stream(variables, prompts, config)) if prompts else []
-        return ["".join(burst[row] for burst in bursts) for row in range(len(prompts))]
+        size, texts = reading.rows_at_once(jax.eval_shape(lambda: self._model.initial_state(1))), []
+        for first in range(0, len(prompts), size):
+            batch = prompts[first : first + size]
+            bursts = list(self.stream(variables, batch, config, start, first))
+            texts += ["".join(burst[row] for burst in bursts) for row in range(len(batch))]
+        return texts
 
     @functools.cached_property
     def _opening(self) -> list[int]:

@@ -17,11 +17,10 @@ from bdh.core.types import DATA_AXIS, NEURON_AXIS, density_samples
 from bdh.errors import Error
 from bdh.language.architectures import make_model
 from bdh.language.config import LanguageConfig
-from bdh.language.loss import next_token_losses
+from bdh.language.data import Rows
+from bdh.language.loss import predict
 from bdh.language.model import refuse_variant
 from bdh.language.sampling import Sampler
-from bdh.language.text import windows
-from bdh.language.text.corpus import Corpus
 from bdh.training.task import Artifact, Context, Outputs, Task, Variables
 
 _CPU_TOKENS = 512  # a core's share at once: enough for large products, few enough to stay near the cache
@@ -44,18 +43,13 @@ class LanguageTask(Task):
     _fits_itself_to_memory = _draws_on_device = True
     _size_options = ("training.block_size", "model.mlp_internal_dim_multiplier")
 
-    def __init__(self, config: LanguageConfig, corpus: Corpus) -> None:
-        length, needed = config.training.block_size, corpus.tokenizer.vocab_size
-        if len(corpus.train) <= length:
-            raise Error(
-                f"the corpus is shorter than a block: {len(corpus.train)} training tokens, and training.block_size "
-                f"({length}) needs {length + 1}; give more text or lower training.block_size"
-            )
-        if len(corpus.valid) < 2:
-            raise Error("the corpus is too short to validate on; give more text or lower dataset.train_split_ratio")
+    def __init__(self, config: LanguageConfig, data: Rows) -> None:
+        length, needed = config.training.block_size, data.tokenizer.vocab_size
         if (config.model.vocab_size or needed) < needed:
             raise Error(f"model.vocab_size ({config.model.vocab_size}) is below the tokenizer's {needed}; unset it")
-        self.config, self.corpus = config, corpus
+        self.config, self.data = config, data
+        if config.dataset.is_synthetic or config.dataset.answers_only:
+            self.unit = "answer tokens"
         self.model = make_model(config.model, config.model.vocab_size or needed, length)
         self.width = config.model.n_embd
         self.neuron_groups = sharding.neuron_groups(config.model) if config.model.type == "bdh" else 1
@@ -68,48 +62,55 @@ class LanguageTask(Task):
     def loss(self, variables: Variables, batch: Mapping[str, Array], context: Context) -> Outputs:
         tokens, targets = batch["tokens"], batch["targets"]
         model = self.model.bind(variables, rngs={"dropout": context.key}, mutable="intermediates")
-        losses, state = next_token_losses(
+        (losses, correct), state = predict(
             model, tokens, targets, context.carry, reset=batch.get("reset"), train=context.train, rows=context.rows
         )
         density = _density(model.variables.get("intermediates", {}), batch.get("mask"))
-        if context.train:
+        counted = batch.get("answers", batch.get("mask"))  # padding comes last, so the model need not know of it
+        if counted is None:
             return Outputs(losses.mean(), density, losses.size, None if context.carry is None else state)
 
-        mask = batch["mask"]  # padding comes last in a window, so the model need not know of it
-        late = mask & (jnp.arange(mask.shape[1]) >= mask.shape[1] // 2)
-        lengths = jnp.asarray(self.corpus.tokenizer.byte_lengths())[targets]
-        sums = {"bytes": (lengths * mask).sum(), "late_nats": (losses * late).sum(), "late_share": late.sum()}
-        count = jnp.maximum(mask.sum(), 1)
-        means = {name: total / count for name, total in sums.items()}
-        return Outputs((losses * mask).sum() / count, means | density, mask.sum())
+        by_token = {"accuracy": correct} if "answers" in batch else {}
+        if not context.train:
+            by_token["bytes"] = jnp.asarray(self.data.tokenizer.byte_lengths())[targets]
+        if "answers" not in batch:
+            late = jnp.arange(counted.shape[1]) >= counted.shape[1] // 2
+            by_token |= {"late_nats": losses * late, "late_share": late}
+
+        def mean(values: Array) -> Array:
+            return (values * counted).sum() / jnp.maximum(counted.sum(), 1)
+
+        return Outputs(mean(losses), {name: mean(each) for name, each in by_token.items()} | density, counted.sum())
 
     def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
         if "bytes" not in means:
             return means
         loss = means["loss"]
+        if "accuracy" in means:
+            particular = {"accuracy": means["accuracy"]}
+        else:
+            particular = {"second_half_loss": means["late_nats"] / (means["late_share"] or math.nan)}
         return {
             "bits_per_byte": loss / math.log(2) / (means["bytes"] or math.nan),
             "perplexity": math.exp(loss) if loss < 700 else math.inf,
-            "second_half_loss": means["late_nats"] / (means["late_share"] or math.nan),
+            **particular,
             **{name: value for name, value in means.items() if name.endswith("density")},
         }
 
     def train_data(self) -> grain.MapDataset:
-        return windows.epoch(self.corpus.train, self.config.training.block_size)
+        return self.data.epoch()
 
     def train_stream(self, seed: int, batch_size: int) -> grain.MapDataset:
-        if self.config.training.carry_state:
-            return windows.continuing(self.corpus, self.config.training.block_size, batch_size)
-        return windows.shuffled(self.corpus.train, self.config.training.block_size, seed)
+        return self.data.stream(seed, batch_size)
 
     def valid_data(self) -> grain.MapDataset:
-        return windows.covering(self.corpus.valid, self.config.training.block_size, self.config.training.batch_size)
+        return self.data.validation(self.config.training.batch_size)
 
     def initial_carry(self, rows: int) -> PyTree:
         return self.model.initial_state(rows) if self.config.training.carry_state else None
 
     def partition(self, path: tuple[str, ...], shape: tuple[int, ...]) -> PartitionSpec:
-        if path == ("carry", "rho") and self.neuron_groups > 1:
+        if path in (("carry", "rho"), ("carry", "key")) and self.neuron_groups > 1:
             return sharding.Axes(DATA_AXIS, NEURON_AXIS).state()
         return super().partition(path, shape)
 
@@ -118,10 +119,10 @@ class LanguageTask(Task):
 
     @functools.cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.model, self.corpus.tokenizer)
+        return Sampler(self.model, self.data.tokenizer)
 
     def _has_artifacts(self, final: bool) -> bool:
-        return final and self.config.generation.max_tokens != 0
+        return final and self.config.generation.max_tokens != 0 and not self.config.dataset.is_synthetic
 
     def artifacts(self, variables: Variables, final: bool) -> Mapping[str, Artifact]:
         generation = self.config.generation
@@ -131,7 +132,7 @@ class LanguageTask(Task):
         return {"sample": generation.prompt + continuation}
 
     def files(self) -> Mapping[str, str]:
-        return {"vocab.json": self.corpus.tokenizer.to_json()}
+        return {"vocab.json": self.data.tokenizer.to_json()}
 
     def fingerprint(self) -> str:
-        return self.corpus.fingerprint
+        return self.data.fingerprint

@@ -1,6 +1,7 @@
-"""Tokenizers: characters, bytes, or a pretrained one. Each is saved in a run as vocab.json."""
+"""Tokenizers: characters, bytes, learned subwords, or a pretrained one. Each is saved in a run as vocab.json."""
 
 import abc
+import base64
 import codecs
 import dataclasses
 import json
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import sentencepiece
 from etils import epath
 from jaxtyping import Int, Integer
 
-from bdh.config import Options, option
+from bdh.config import Check, Options, option
 from bdh.errors import Error, first_line, import_extra
 from bdh.json_types import Json
 from bdh.storage.download import model_file
@@ -29,11 +31,21 @@ TokenIds = Integer[np.ndarray, " T"]
 class TokenizerConfig(Options):
     prefix = "dataset.tokenizer."
 
-    type: Literal["char", "byte", "pretrained"] = option("char", "What a token is.")
+    type: Literal["char", "byte", "pretrained", "subword"] = option(
+        "char", "What a token is. Subwords are learned from the training text."
+    )
     include_unknown: bool = option(True, "char: reserve a token for characters outside the vocabulary.")
     add_special_tokens: bool = option(False, "byte: append bos, eos and pad to the 256 ids.")
-    vocab_path: str | None = option(None, "char: a vocab.json under cache_dir, read if present and written if not.")
+    vocab_path: str | None = option(
+        None, "char and subword: a vocab.json under cache_dir, read if present and written if not."
+    )
     name: str | None = option(None, "A Hugging Face name, a folder or a tokenizer.json.", only=("pretrained",))
+    vocab_size: int = option(
+        4000,
+        "The most tokens to learn, the 256 bytes included.",
+        Check(lambda x: 260 <= x <= 1_000_000, "from 260 to 1,000,000"),
+        only=("subword",),
+    )
 
     def validate(self) -> None:
         if self.type == "pretrained" and not self.name:
@@ -157,6 +169,42 @@ class ByteTokenizer(Tokenizer):
         return json.dumps({"type": "byte", "add_special_tokens": bool(self.unused)}, indent=2)
 
 
+class SubwordTokenizer(Tokenizer):
+    """A SentencePiece model that keeps text exactly. What it has no subword for, it spells in bytes."""
+
+    _SPACE = "▁"  # SentencePiece's sign for one
+
+    def __init__(self, model: bytes) -> None:
+        self._model, self._inner = model, sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.vocab_size, self.unused = len(self._inner), (self._inner.unk_id(), self._inner.eos_id())
+        self._bytes = [self._spelling(token) for token in range(self.vocab_size)]
+        self._sign = [self._inner.piece_to_id(f"<0x{byte:02X}>") for byte in self._SPACE.encode()]
+
+    def _spelling(self, token: int) -> bytes:
+        piece = "" if token in self.unused else self._inner.id_to_piece(token)
+        return bytes.fromhex(piece[3:5]) if self._inner.is_byte(token) else piece.replace(self._SPACE, " ").encode()
+
+    def encode_pieces(self, pieces: Sequence[str]) -> tuple[TokenIds, Sequence[int]]:
+        encoded = []
+        for piece in pieces:  # the sign itself goes as bytes, or it would come back as a space
+            parts = (self._inner.encode(part.encode()) for part in piece.split(self._SPACE))
+            encoded.append([token for part in parts for token in (*self._sign, *part)][len(self._sign) :])
+        return np.array([token for ids in encoded for token in ids], np.int32), [len(ids) for ids in encoded]
+
+    def decoder(self) -> Decoder:
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        return lambda token: utf8.decode(self._bytes[token])
+
+    def decode(self, ids: Sequence[int] | TokenIds) -> str:
+        return b"".join(self._bytes[token] for token in np.asarray(ids).tolist()).decode("utf-8", "replace")
+
+    def byte_lengths(self) -> Int[np.ndarray, " V"]:
+        return np.array([len(spelling) for spelling in self._bytes])
+
+    def to_json(self) -> str:
+        return json.dumps({"type": "subword", "sentencepiece": base64.b64encode(self._model).decode()})
+
+
 class PretrainedTokenizer(Tokenizer):
     """A tokenizer.json of the `tokenizers` library."""
 
@@ -214,6 +262,8 @@ def parse_tokenizer(text: str | bytes, path: Path | epath.Path) -> Tokenizer:
             return PretrainedTokenizer(values)
         if values.get("type") == "pretrained":
             return PretrainedTokenizer(values["tokenizer"])
+        if values.get("type") == "subword":
+            return SubwordTokenizer(base64.b64decode(values["sentencepiece"]))
         if values.get("type") == "byte":
             return ByteTokenizer(values["add_special_tokens"])
         chars, special = values["chars"], [values["bos"], values["eos"], values["pad"], values.get("unk")]
@@ -229,8 +279,8 @@ def parse_tokenizer(text: str | bytes, path: Path | epath.Path) -> Tokenizer:
         raise Error(f"{path} is not a usable vocabulary: {cause}") from error
 
 
-def make_tokenizer(config: TokenizerConfig, vocabulary: Path | None) -> Tokenizer:
-    """The configured tokenizer. A char one without a `vocabulary` file grows as it reads."""
+def make_tokenizer(config: TokenizerConfig, vocabulary: Path | None) -> Tokenizer | None:
+    """The configured tokenizer. Without a `vocabulary` file, a char one grows as it reads, and subwords give None."""
     if config.type == "byte":
         return ByteTokenizer(config.add_special_tokens)
     if config.name:
@@ -239,8 +289,10 @@ def make_tokenizer(config: TokenizerConfig, vocabulary: Path | None) -> Tokenize
             raise Error(f"{config.prefix}name: {path} does not exist")
         return read_tokenizer(path if path.is_file() else model_file(config.name, "tokenizer.json"))
     if vocabulary is None or not vocabulary.exists():
-        return CharTokenizer.empty(config.include_unknown)
+        return CharTokenizer.empty(config.include_unknown) if config.type == "char" else None
     tokenizer = read_tokenizer(vocabulary)
-    if not isinstance(tokenizer, CharTokenizer):
-        raise Error(f"{vocabulary} is not a char vocabulary; point {config.prefix}vocab_path at another file")
+    if not isinstance(tokenizer, CharTokenizer if config.type == "char" else SubwordTokenizer):
+        raise Error(f"{vocabulary} is not a {config.type} vocabulary; point {config.prefix}vocab_path at another file")
+    if config.type == "subword" and tokenizer.vocab_size > config.vocab_size:
+        raise Error(f"{vocabulary} has {tokenizer.vocab_size} tokens, more than {config.prefix}vocab_size")
     return tokenizer

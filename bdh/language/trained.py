@@ -1,45 +1,32 @@
 """A trained language model, ready to use."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
 import jax
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int, PyTree
 
 from bdh.config import to_dict
 from bdh.config.layers import nest, resolve
 from bdh.errors import Error
+from bdh.language import reading
 from bdh.language.architectures import make_model
 from bdh.language.config import LanguageConfig
-from bdh.language.loss import next_token_losses
+from bdh.language.reading import TextState
 from bdh.language.sampling import GenerationConfig, Sampler
+from bdh.language.scoring import Score, Scorer
 from bdh.language.tokenizers import Tokenizer
+from bdh.training.run_folder import PathLike
 from bdh.training.task import Variables
 
-_SCORE_TOKENS = 256  # a call
 
-
-@dataclasses.dataclass(frozen=True)
-class Score:
-    """How well a model predicts a text.
-
-    Attributes:
-        loss: mean nats a token.
-        losses: nats for each token but the first, which nothing predicts.
-    """
-
-    loss: float
-    bits_per_byte: float
-    perplexity: float
-    losses: np.ndarray = dataclasses.field(repr=False)
-
-    def __float__(self) -> float:
-        return self.loss
+def _texts(given: object, name: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    if strangers := [text for text in texts if not isinstance(text, str)]:
+        raise Error(f"{name} must be a string or a list of strings, not {type(strangers[0]).__name__}")
+    return texts
 
 
 class LanguageModel:
@@ -53,25 +40,54 @@ class LanguageModel:
         self.model = make_model(config.model, vocab_size, config.training.block_size)
         self.variables, self.tokenizer, self.step = jax.device_put(variables), tokenizer, step
         self._defaults = config.generation
-        self._sampler = Sampler(self.model, tokenizer)
+        self._sampler, self._scorer = Sampler(self.model, tokenizer), Scorer(self.model, tokenizer)
 
-    def _options(self, max_tokens: int | None, changes: dict[str, object]) -> GenerationConfig:
+    @functools.cached_property
+    def _digest(self) -> str:
+        content = hashlib.blake2b(digest_size=16)
+        for leaf in jax.tree.leaves(self.variables):
+            content.update(np.asarray(leaf).tobytes())
+        return content.hexdigest()
+
+    def _checked(self, state: TextState | None) -> TextState | None:
+        if state is not None and not (isinstance(state, TextState) and state.model == self._digest):
+            raise Error("state must come from this model's read or load_state")
+        return state
+
+    def _options(self, max_tokens: int | None, changes: dict[str, object], state: TextState | None) -> GenerationConfig:
         changes = changes if max_tokens is None else {**changes, "max_tokens": max_tokens}
-        return resolve(GenerationConfig, [("", to_dict(self._defaults)), ("", nest(changes))])
+        defaults = to_dict(self._defaults) | ({} if self._checked(state) is None else {"prompt": ""})
+        return resolve(GenerationConfig, [("", defaults), ("", nest(changes))])
 
     @overload
-    def generate(self, prompt: str | None = None, max_tokens: int | None = None, **options: object) -> str: ...  # type: ignore[overload-overlap]
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: str | None = None,
+        max_tokens: int | None = None,
+        *,
+        state: TextState | None = None,
+        **options: object,
+    ) -> str: ...
     @overload
-    def generate(self, prompt: Sequence[str], max_tokens: int | None = None, **options: object) -> list[str]: ...
     def generate(
-        self, prompt: str | Sequence[str] | None = None, max_tokens: int | None = None, **options: object
+        self, prompt: Sequence[str], max_tokens: int | None = None, *, state: TextState | None = None, **options: object
+    ) -> list[str]: ...
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        max_tokens: int | None = None,
+        *,
+        state: TextState | None = None,
+        **options: object,
     ) -> str | list[str]:
         """Samples text.
 
         Args:
-            prompt: the text to continue, or a list of those.
-            max_tokens: how many tokens to add.
-            **options: keys of the `generation` table. For all arguments, the run's own values are the defaults.
+            prompt: the text to continue, or a list of those, of any length.
+            max_tokens: how many tokens to add, at most.
+            state: from `read`; each prompt follows the text that was read.
+            **options: keys of the `generation` table, such as `stop`, a list of strings before the first of which
+                the continuation ends. For all arguments, the run's own values are the defaults.
 
         Returns:
             The prompt followed by its continuation, or a list of those.
@@ -81,19 +97,27 @@ class LanguageModel:
             >>> len(bdh.load("run").generate("3 dragons", max_tokens=5, temperature=0))
             14
         """
-        config = self._options(max_tokens, options)
+        config = self._options(max_tokens, options, state)
         prompt = config.prompt if prompt is None else prompt
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        continuations = self._sampler.generate(self.variables, prompts, config)
+        prompts = _texts(prompt, "prompt")
+        continuations = self._sampler.generate(self.variables, prompts, config, state)
         texts = [before + after for before, after in zip(prompts, continuations, strict=True)]
         return texts[0] if isinstance(prompt, str) else texts
 
-    def stream(self, prompt: str | None = None, max_tokens: int | None = None, **options: object) -> Iterator[str]:
+    def stream(
+        self,
+        prompt: str | None = None,
+        max_tokens: int | None = None,
+        *,
+        state: TextState | None = None,
+        **options: object,
+    ) -> Iterator[str]:
         """Samples text, and gives it as it comes.
 
         Args:
             prompt: the text to continue.
             max_tokens: how many tokens to add; a negative number for no end.
+            state: from `read`; the prompt follows the text that was read.
             **options: keys of the `generation` table.
 
         Yields:
@@ -104,44 +128,96 @@ class LanguageModel:
             >>> next(bdh.load("run").stream("3 dragons", max_tokens=-1))
             '3 dragons'
         """
-        config = self._options(max_tokens, options)
+        config = self._options(max_tokens, options, state)
         prompt = config.prompt if prompt is None else prompt
         yield prompt
-        for [piece] in self._sampler.stream(self.variables, [prompt], config):
+        for [piece] in self._sampler.stream(self.variables, [prompt], config, state):
             yield piece
 
-    def score(self, text: str) -> Score:
-        """Reads a text in one pass, carrying the state throughout.
+    def read(self, text: str, *, state: TextState | None = None) -> TextState:
+        """Reads a text once, so that `generate`, `stream` and `score` can go on from it any number of times.
 
         Args:
-            text: of two tokens or more, and any length.
+            text: of any length. It is tokenized by itself, so with subwords, end it where a word ends.
+            state: from an earlier `read`, to go on from.
 
         Returns:
-            Its `loss`, `bits_per_byte` and `perplexity`, and the `losses` of all tokens but the first.
+            A state of a fixed size, with a `save` method.
 
         Example:
             >>> import bdh
-            >>> bdh.load("run").score("3 dragons").losses.shape
-            (8,)
+            >>> lm = bdh.load("run")
+            >>> state = lm.read("3 dragons")
+            >>> lm.score(" hatch", state=state).losses.shape
+            (6,)
         """
-        ids = self.tokenizer.encode(text)
-        if len(ids) < 2:
-            raise Error(f"scoring needs a text of at least two tokens, not {len(ids)}")
-        padded = np.pad(ids, (0, _SCORE_TOKENS))
-        state, parts = self.model.initial_state(1), []
-        for start in range(0, len(ids) - 1, _SCORE_TOKENS):
-            part, state = self._score_span(self.variables, state, padded[None, start : start + _SCORE_TOKENS + 1])
-            parts.append(np.asarray(part)[0])
-        losses = np.concatenate(parts)[: len(ids) - 1]
-        nats = float(losses.sum(dtype=np.float64))
-        size = float(self.tokenizer.byte_lengths()[ids[1:]].sum())
-        return Score(nats / len(losses), nats / math.log(2) / size, float(np.exp(nats / len(losses))), losses)
+        if not isinstance(text, str):
+            raise Error(f"read takes one string, not {type(text).__name__}")
+        ids = self._sampler.after(self._checked(state), self.tokenizer.encode(text).tolist())
+        tail = (*(state.tail[:-1] if state else ()), *ids)[-reading.TAIL :]
+        return TextState(self._sampler.read(self.variables, [ids], state), tail, self._digest)
 
-    @functools.cached_property
-    def _score_span(self) -> Callable[..., tuple[Array, PyTree]]:
-        def span_losses(
-            variables: Variables, state: PyTree, span: Int[Array, "1 T+1"]
-        ) -> tuple[Float[Array, "1 T"], PyTree]:
-            return next_token_losses(self.model.bind(variables), span[:, :-1], span[:, 1:], state)
+    def load_state(self, path: PathLike) -> TextState:
+        """Opens a saved state.
 
-        return jax.jit(span_losses)
+        Args:
+            path: a file that a state of these same weights was saved to.
+
+        Returns:
+            The state.
+
+        Example:
+            >>> import bdh
+            >>> lm = bdh.load("run")
+            >>> lm.read("3 dragons").save("read.safetensors")
+            >>> len(lm.generate(max_tokens=5, state=lm.load_state("read.safetensors")))
+            5
+        """
+        return reading.load_state(path, jax.eval_shape(lambda: self.model.initial_state(1)), self._digest)
+
+    @overload
+    def score(self, text: str, context: str | None = None, *, state: TextState | None = None) -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(
+        self, text: Sequence[str], context: str | Sequence[str] | None = None, *, state: TextState | None = None
+    ) -> list[Score]: ...
+    def score(
+        self, text: str | Sequence[str], context: str | Sequence[str] | None = None, *, state: TextState | None = None
+    ) -> Score | list[Score]:
+        """Reads texts in one pass, carrying the state throughout. Lists are batched.
+
+        Args:
+            text: what is scored, of any length; or a list of those.
+            context: what comes before it and is not scored; or a list of those. It is tokenized by itself, and
+                an empty one stands for a line break.
+            state: from `read`; the context and the text follow what was read.
+
+        Returns:
+            The text's `loss`, `bits_per_byte`, `perplexity` and its tokens' `losses`; a list, if either argument
+            is one. Without a context or a state, the first token is left out, since nothing predicts it.
+
+        Example:
+            >>> import bdh
+            >>> lm = bdh.load("run")
+            >>> lm.score("3 dragons").losses.shape
+            (8,)
+            >>> [len(each.losses) for each in lm.score([" dragons", " eggs"], context="3")]
+            [8, 5]
+        """
+        texts, contexts = _texts(text, "text"), _texts("" if context is None else context, "context")
+        one_text, one_context = isinstance(text, str), context is None or isinstance(context, str)
+        count = len(contexts if one_text else texts)
+        texts, contexts = texts * (count if one_text else 1), contexts * (count if one_context else 1)
+        if len(texts) != len(contexts):
+            raise Error(f"there are {len(texts)} texts but {len(contexts)} contexts; give one context, or one for each")
+        bare, rows, counted = context is None and self._checked(state) is None, [], []
+        for before, scored in zip(contexts, texts, strict=True):
+            ids = self.tokenizer.encode(scored)
+            if len(ids) < 1 + bare:
+                raise Error(f"scoring needs a text of at least {'two tokens' if bare else 'one token'}, not {len(ids)}")
+            lead = [] if bare else self._sampler.after(self._checked(state), self.tokenizer.encode(before).tolist())
+            rows.append(np.append(np.array(lead, np.int32), ids))
+            counted.append(len(ids) - bare)
+        memory = state.memory if state else self.model.initial_state(1)
+        scores = self._scorer.scores(self.variables, rows, counted, memory)
+        return scores[0] if one_text and one_context else scores

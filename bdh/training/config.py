@@ -55,3 +55,7 @@ class RunConfig(Options):
     def product_dtype(self) -> jnp.dtype:
         """Of the model's products, on the present device."""
         return product_dtype("auto")
+
+    def summary(self) -> str:
+        """For the first line of a run's log."""
+        return str(self.product_dtype())

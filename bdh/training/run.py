@@ -51,10 +51,12 @@ class Run:
         return {record["split"]: record for record in self.history}
 
 
-def train(program: Program, folder: RunFolder | None, task_kind: str, detail: str, sinks: Sequence[Sink]) -> Run:
-    """Starts or resumes a run. `detail` joins the first log line."""
+def train(
+    program: Program, folder: RunFolder | None, task_kind: str, detail: str, sinks: Sequence[Sink], presets: int
+) -> Run:
+    """Starts or resumes a run. `detail` joins the first log line, and `presets` is their edition."""
     config, task, options = program.config, program.task, program.config.training
-    identity = Identity(task_kind, task.fingerprint(), program.total_steps)
+    identity = Identity(task_kind, task.fingerprint(), program.total_steps, presets=presets)
     # All that can refuse a new run comes before its folder is made.
     inherited = None if folder and folder.has_checkpoint() else _inherited_variables(program)
     home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))

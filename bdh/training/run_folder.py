@@ -35,6 +35,7 @@ class Identity:
     data: str  # the task's fingerprint
     total_steps: int
     format_version: int = checkpoints.FORMAT_VERSION
+    presets: int = 1  # their edition when the run began
 
 
 class RunFolder:

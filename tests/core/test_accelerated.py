@@ -10,6 +10,7 @@ import pytest
 import bdh
 from bdh.core import chips, planning
 from bdh.core.accelerated import AcceleratedPath
+from bdh.core.positions import SCHEMES
 from tests.core.test_equivalence import (
     LENGTH,
     each_scheme,
@@ -46,10 +47,10 @@ def test_it_computes_the_recurrence_at_any_position(scheme):
     assert_close(logits[1], reference(model.config, variables, tokens[1])[0])
 
 
-@each_scheme
-def test_values_and_gradients_with_dropout_masks_resets_and_a_carried_state(scheme):
-    expected = outputs_and_gradients(make(scheme, fused_kernels=False), *inputs(scheme), **FLAGS)
-    actual = accelerated(make(scheme, block_size=4), *inputs(scheme), cuts=[8], **FLAGS)
+@pytest.mark.parametrize(("scheme", "shifted"), [*((name, 0) for name in SCHEMES), ("rope_alibi", 1), ("pope", 2)])
+def test_values_and_gradients_with_dropout_masks_resets_and_a_carried_state(scheme, shifted):
+    expected = outputs_and_gradients(make(scheme, fused_kernels=False, shifted_heads=shifted), *inputs(scheme), **FLAGS)
+    actual = accelerated(make(scheme, block_size=4, shifted_heads=shifted), *inputs(scheme), cuts=[8], **FLAGS)
     assert_close(without_padding(actual), without_padding(expected))
 
 
@@ -58,10 +59,23 @@ def test_one_chunk_or_many_and_recomputing_change_nothing(scheme, chunk, chip):
     assert_close(accelerated(make(scheme, block_size=chunk), *inputs(scheme), chip=chip), general_result(scheme))
 
 
-@pytest.mark.parametrize("changes", [{"detach_attention": True}, {"activation": "top_k", "top_k": 4}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"detach_attention": True}, {"activation": "top_k", "top_k": 4}, {"detach_attention": True, "shifted_heads": 1}],
+)
 def test_other_parts(changes):
     expected = outputs_and_gradients(make("rope", fused_kernels=False, **changes), *inputs("rope"))
     assert_close(accelerated(make("rope", **changes), *inputs("rope")), expected)
+    if "shifted_heads" in changes:
+        assert_close(outputs_and_gradients(make("rope", **changes), *inputs("rope")), expected)
+
+
+def test_shifted_keys_in_float16_on_a_mesh():
+    (variables, tokens), options = jax.device_get(inputs("rope_alibi")), {"shifted_heads": 1}
+    expected = outputs_and_gradients(make("rope_alibi", fused_kernels=False, **options), variables, tokens)
+    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "neuron"))):
+        actual = accelerated(make("rope_alibi", dtype="float16", **options), variables, tokens, cuts=[8])
+    assert max(relative_errors(actual, expected)) < 0.05
 
 
 @pytest.mark.parametrize(("scheme", "shape"), [("rope_alibi", (2, 2)), ("pope", (1, 3))])

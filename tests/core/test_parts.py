@@ -25,6 +25,9 @@ VARIANTS = {
     "delta learned": {"memory": "delta", "decay": "learned", "rotary_embedding": "pope", "share_weights": False},
     "delta gated": {"memory": "delta", "decay": "gated", "rotary_embedding": "rope", "activation": "top_k", "top_k": 5},
     "unshared": {"share_weights": False, "rotary_embedding": "alibi", "activation": "top_k", "top_k": 3},
+    "shifted": {"shifted_heads": 1, "rotary_embedding": "rope_alibi"},
+    "shifted delta": {"shifted_heads": 1, "memory": "delta", "decay": "gated", "rotary_embedding": "alibi"},
+    "all shifted": {"shifted_heads": 2, "decay": "learned", "rotary_embedding": "pope"},
 }
 each_variant = pytest.mark.parametrize("name", VARIANTS)
 
@@ -65,21 +68,24 @@ def reference(config, params, tokens):
         return x if scheme == "alibi" else rope_matrix(t, n) @ x
 
     states, logits = np.zeros((config.n_layer, config.n_head, config.n_embd, len(key(np.ones(n), 0)))), []
+    previous = np.zeros_like(states[:, :, 0])
     for t, token in enumerate(tokens):
         v = layer_norm(params["embed"][token])
         for layer, by_head in enumerate(states):
             w, update = params["layer"] if config.share_weights else params["layer"][f"layer_{layer}"], 0
             for h, s in enumerate(by_head):
                 x = activation(v @ w["encoder"][h] - config.relu_threshold)
-                k = key(x, t)
+                q = key(x, t)
+                q = k = q / np.sqrt(q @ q + 1e-6) if config.memory == "delta" else q
+                if h >= config.n_head - config.shifted_heads:
+                    k, previous[layer, h] = previous[layer, h].copy(), q
                 if config.decay == "gated":
                     s *= sigmoid(-v @ w["memory"]["decay"]["kernel"][h] - w["memory"]["decay"]["bias"][h])
                 if config.memory == "delta":
-                    k = k / np.sqrt(k @ k + 1e-6)
-                    a, beta = s @ k, sigmoid(v @ w["memory"]["beta_kernel"][h] + w["memory"]["beta_bias"][h])
+                    a, beta = s @ q, sigmoid(v @ w["memory"]["beta_kernel"][h] + w["memory"]["beta_bias"][h])
                     s[:] = s @ (np.eye(len(k)) - beta * np.outer(k, k)) + beta * np.outer(v, k)
                 else:
-                    a = s @ k
+                    a = s @ q
                     s += np.outer(v, k)
                 if config.decay == "learned":
                     rates = 4 * sigmoid(w["memory"]["decay"]["logits"][h])
@@ -125,14 +131,15 @@ def test_the_fast_path_has_the_general_paths_gradients(name):
     assert_close(results(make(name), variables_of(name)), general_results(name), 3e-4)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_unshared_layers_may_loop_and_recompute(fused, monkeypatch):
+@pytest.mark.parametrize(("name", "fused"), [("delta learned", False), ("delta learned", True), ("shifted", True)])
+def test_layers_and_heads_may_loop_and_recompute(name, fused, monkeypatch):
     monkeypatch.setattr(planning, "make_plan", lambda *_: Plan(chunk=32, batched=not fused, recompute=True))
-    name = "delta learned"
     assert_close(results(make(name, fused_kernels=fused), variables_of(name)), general_results(name), 3e-4)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("learned", (2, 2)), ("gated", (1, 2)), ("delta gated", (2, 1))])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("learned", (2, 2)), ("gated", (1, 2)), ("delta gated", (2, 1)), ("shifted", (2, 2))]
+)
 def test_a_mesh_changes_nothing(name, shape):
     expected = general_results(name)
     with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), ("data", "neuron"))):
@@ -145,6 +152,21 @@ def test_a_mesh_changes_nothing(name, shape):
 @pytest.mark.parametrize("decay", ["fixed", "learned", "gated"])
 def test_every_chunk_agrees_with_its_step(memory, decay):
     bdh.testing.check_memory(memory, decay=decay, rotary_embedding="rope_alibi", length=40 if decay == "learned" else 7)
+
+
+@pytest.mark.parametrize("memory", ["hebbian", "delta"])
+def test_with_shifted_keys_too(memory):
+    bdh.testing.check_memory(memory, shifted_heads=1, rotary_embedding="rope_alibi", length=7)
+
+
+def test_the_span_of_memory_gives_slopes_at_any_head_count():
+    def slopes(n_head, **options):
+        return bdh.BDHConfig(n_head=n_head, rotary_embedding="alibi", memory_span=256, **options).slopes
+
+    assert slopes(1) == (0.25,)
+    assert slopes(2) == (1, 1 / 256)
+    assert slopes(4) == pytest.approx((1, 0.540, 0.0850, 1 / 256), rel=1e-3)
+    assert slopes(2, alibi_slopes=(0.5, 0.1)) == (0.5, 0.1)
 
 
 @pytest.mark.parametrize(("name", "slopes"), [("learned", (3.99, 0.0)), ("gated", (30.0, 0.0))])

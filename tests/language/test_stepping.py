@@ -10,18 +10,20 @@ from tests.helpers import assert_close
 
 
 @pytest.mark.parametrize(
-    ("scheme", "rows", "skip", "dtype"),
+    ("scheme", "rows", "skip", "dtype", "shifted"),
     [
-        *[(scheme, 2, False, "float32") for scheme in ("rope", "alibi", "rope_alibi", "pope")],
-        *[(scheme, 1, True, "float32") for scheme in ("rope", "alibi", "rope_alibi", "pope")],
-        ("rope_alibi", 2, False, "bfloat16"),
+        *[(scheme, 2, False, "float32", 0) for scheme in ("rope", "alibi", "rope_alibi", "pope")],
+        *[(scheme, 1, True, "float32", 0) for scheme in ("rope", "alibi", "rope_alibi", "pope")],
+        ("rope_alibi", 2, False, "bfloat16", 0),
+        ("rope_alibi", 2, False, "float32", 1),
+        ("pope", 1, True, "float32", 2),
     ],
 )
-def test_bursts_give_the_general_paths_logits_and_state(scheme, rows, skip, dtype, monkeypatch):
+def test_bursts_give_the_general_paths_logits_and_state(scheme, rows, skip, dtype, shifted, monkeypatch):
     monkeypatch.setattr(decoding, "_SKIP_FROM", 0 if skip else 1 << 30)
     monkeypatch.setattr(sparse, "_TILE", 5)
     shape = {"vocab_size": 11, "n_layer": 2, "n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 3}
-    options = {**shape, "rotary_embedding": scheme, "relu_threshold": 0.01}
+    options = {**shape, "rotary_embedding": scheme, "relu_threshold": 0.01, "shifted_heads": shifted}
     general = bdh.BDH(bdh.BDHConfig(**options, fused_kernels=False))
     text = np.random.default_rng(0).integers(11, size=(rows, 7 + BURST + 5))
     variables = jax.jit(general.init)(jax.random.key(0), text)

@@ -85,7 +85,7 @@ def test_a_large_vocabulary_never_holds_all_logits(monkeypatch):
 
     def measure():
         def mean(head, v):
-            return loss.token_losses(lambda v: v @ head, v, targets, 500).mean()
+            return loss.predictions(lambda v: v @ head, v, targets, 500).losses.mean()
 
         compiled = jax.jit(jax.value_and_grad(mean, (0, 1))).lower(head, v).compile()
         return compiled(head, v), compiled.memory_analysis().temp_size_in_bytes

@@ -1,18 +1,19 @@
 """The delta rule (Yang et al., arXiv 2406.06484): a token writes only what its key does not already recall.
 
-    a_t = k_t ρ
-    ρ  ← γ (ρ + β_t k_tᵀ (v_t − a_t))          with k_t = R_t x_t / ‖R_t x_t‖ and β_t = sigmoid(v_t · w + b)
+    a_t = q_t ρ
+    ρ  ← γ (ρ + β_t k_tᵀ (v_t − k_t ρ))          with k_t = q_t = R_t x_t / ‖R_t x_t‖ and β_t = sigmoid(v_t · w + b)
 
-So a key that comes again replaces its old value, where the Hebbian rule would add to it. BDH's queries
-are its keys and it reads before it writes, so what a token reads is also the prediction that it corrects.
+So a key that comes again replaces its old value, where the Hebbian rule would add to it. BDH reads before it
+writes, so unless its keys are shifted, what a token reads is also the prediction that it corrects.
 """
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PyTree
 
+from bdh.core.memory import shift
 from bdh.core.memory.synaptic import SynapticMemory
 from bdh.core.numerics import einsum
 from bdh.core.positions import timeline_of
@@ -52,33 +53,40 @@ class Delta(SynapticMemory):
         """How much of the old value a write replaces. It starts at a half."""
         return jax.nn.sigmoid(einsum("...d,hd->...h", v, self.beta_kernel, jnp.float32) + self.beta_bias)
 
-    def unit_keys(self, x: Float[Array, "H *T N"], positions: Int[Array, " *T"]) -> Float[Array, "H *T K"]:
-        keys = self.keys(x, positions)
-        return self.multiply.scale_rows(jax.lax.rsqrt(self.multiply.row_sums(keys * keys) + _EPSILON), keys)
+    def unit_queries(self, x: Float[Array, "H *T N"], positions: Int[Array, " *T"]) -> Float[Array, "H *T K"]:
+        queries = self.queries(x, positions)
+        return self.multiply.scale_rows(jax.lax.rsqrt(self.multiply.row_sums(queries * queries) + _EPSILON), queries)
 
     def step(
-        self, rho: Float[Array, "H K d"], x: Float[Array, "H N"], v: Float[Array, " d"], position: Int[Array, ""]
-    ) -> tuple[Float[Array, "H d"], Float[Array, "H K d"]]:
-        key = self.unit_keys(x, position)
+        self, state: PyTree, x: Float[Array, "H N"], v: Float[Array, " d"], position: Int[Array, ""]
+    ) -> tuple[Float[Array, "H d"], PyTree]:
+        query = self.unit_queries(x, position)
+        rho, key, following = self.step_key(state, query)
         before, after = self.decay.step(v)
         rho = before * rho
-        a = einsum("hk,hkd->hd", key, rho, self.multiply.dtype)
-        correction = self.beta(v)[:, None] * (v - a)
-        return a, after * (rho + key[..., None] * correction[:, None])
+        a, predicted = (einsum("hk,hkd->hd", each, rho, self.multiply.dtype) for each in (query, key))
+        correction = self.beta(v)[:, None] * (v - predicted)
+        return a, shift.join(after * (rho + key[..., None] * correction[:, None]), following)
 
     def chunk(
         self,
-        rho: Float[Array, "H K d"],
+        state: PyTree,
         x: Float[Array, "T H N"],
         v: Float[Array, "T d"],
         positions: Int[Array, " T"],
         mask: Bool[Array, " T"] | None = None,
         reset: Bool[Array, " T"] | None = None,
-    ) -> tuple[Float[Array, "T H d"], Float[Array, "H K d"]]:
-        """With r read from ρ and S the scores times β, a = r + S (v − a). So a = (I + S)⁻¹ (r + S v)."""
-        keys, beta = self.unit_keys(x.swapaxes(0, 1), positions), self.beta(v).T
-        decayed = self.decay.chunk(keys, keys, v, timeline_of(positions.shape, mask, reset), self.multiply)
+    ) -> tuple[Float[Array, "T H d"], PyTree]:
+        """With r read from ρ and S the scores times β, the keys predict p = r + S (v − p) = (I + S)⁻¹ (r + S v)."""
+        queries, beta = self.unit_queries(x.swapaxes(0, 1), positions), self.beta(v).T
+        rho, keys, following = self.chunk_keys(state, queries, mask, reset)
+        timeline = timeline_of(positions.shape, mask, reset)
+        decayed = self.decay.chunk(keys, keys, v, timeline, self.multiply)
         scores = decayed.scores() * beta[:, None]  # strictly lower triangular
         hebbian = decayed.read(rho) + self.multiply(scores, v)
-        a = self.multiply.exact()(_inverse(scores), hebbian)
-        return a.swapaxes(0, 1), decayed.write(rho, self.multiply.scale_rows(beta[..., None], v - a))
+        a = predicted = self.multiply.exact()(_inverse(scores), hebbian)
+        corrections = self.multiply.scale_rows(beta[..., None], v - predicted)
+        if self.shifted:
+            asked = self.decay.chunk(queries, keys, v, timeline, self.multiply)
+            a = asked.read(rho) + self.multiply(asked.scores(), corrections)
+        return a.swapaxes(0, 1), shift.join(decayed.write(rho, corrections), following)

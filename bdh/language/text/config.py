@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 from typing import Literal
 
-from bdh.config import POSITIVE, Check, Options, option, table
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
 from bdh.errors import Error
 from bdh.language.tokenizers import TokenizerConfig
 
@@ -13,6 +13,8 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 _HUB = ("hugging_face", "deep_math", "tiny_chat", "webscale_rl", "poetry_foundation")
 _RECORDS = ("files", *_HUB)
 _LINES = ("parallel", *_RECORDS)
+_SYNTHETIC = ("recall", "selective_copy", "induction", "running_sum")
+_TEXTS = ("python_stdlib", "shakespeare", "text", *_LINES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +32,17 @@ class DatasetConfig(Options):
         "tiny_chat",
         "webscale_rl",
         "poetry_foundation",
-    ] = option("python_stdlib", "Where the text comes from.")
+        "recall",
+        "selective_copy",
+        "induction",
+        "running_sum",
+    ] = option("python_stdlib", "Where the text comes from. The last four are generated tasks.")
     cache_dir: str | None = option(None, "For downloads and tokens; $BDH_CACHE_DIR or ~/.cache/bdh by default.")
     train_split_ratio: float = option(
-        0.9, "Without validation files, the tokens beyond this share validate.", Check(lambda x: 0 < x < 1, "in (0, 1)")
+        0.9,
+        "Without validation files, the tokens beyond this share validate.",
+        Check(lambda x: 0 < x < 1, "in (0, 1)"),
+        only=_TEXTS,
     )
     path: str | None = option(
         None, "A file, a folder or a glob; for parallel, a name with {language} in it.", only=("files", "parallel")
@@ -61,9 +70,32 @@ class DatasetConfig(Options):
     max_records: int | None = option(
         None, "Caps each split's records; in plain text, its lines.", POSITIVE, only=_LINES
     )
+    target_language: str | None = option(None, "Translate only into this one of the languages.", only=("parallel",))
+    answers_only: bool = option(
+        False, "Rows hold whole documents, and the loss counts only their translations.", only=("parallel",)
+    )
+    symbols: int | None = option(
+        None,
+        "How many there are: by default 256 for recall, 2 for running_sum, and else 16.",
+        Check(lambda x: 2 <= x <= 32768, "from 2 to 32,768"),
+        only=_SYNTHETIC,
+    )
+    pairs: tuple[int, ...] = option((8,), "In an example; of several, each draws one.", POSITIVE, only=("recall",))
+    distance: int | None = option(
+        None, "Blanks before the first query; by default queries are scattered.", NON_NEGATIVE, only=("recall",)
+    )
+    copied: int = option(8, "Symbols to copy.", POSITIVE, only=("selective_copy",))
     tokenizer: TokenizerConfig = table(TokenizerConfig)
 
+    @property
+    def is_synthetic(self) -> bool:
+        return self.type in _SYNTHETIC
+
     def validate(self) -> None:
+        if not self.pairs:
+            raise Error("dataset.pairs needs at least one number")
+        if self.is_synthetic and self.tokenizer != TokenizerConfig():
+            raise Error(f"dataset.type={self.type} has its own symbols; leave dataset.tokenizer at its defaults")
         required = {"files": "path", "parallel": "path", "text": "text", "hugging_face": "repo_id"}.get(self.type)
         if required and not getattr(self, required):
             raise Error(f"dataset.{required} is required when dataset.type is {self.type}")
@@ -72,6 +104,8 @@ class DatasetConfig(Options):
                 raise Error("dataset.languages must name two or more different languages, such as en,de")
             if not all("{language}" in name for name in (self.path or "", *self.validation_files)):
                 raise Error("dataset.path and dataset.validation_files need a {language} slot, as in train.{language}")
+            if self.target_language not in (None, *self.languages):
+                raise Error(f"dataset.target_language must be one of {', '.join(self.languages)}")
         if self.encoding == "raw":
             if self.tokenizer.type != "byte":
                 raise Error("dataset.encoding=raw keeps bytes, so it needs dataset.tokenizer.type=byte")

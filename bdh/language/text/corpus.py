@@ -13,16 +13,16 @@ from jaxtyping import Int, UInt
 from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.json_types import Json
-from bdh.language.text import documents, parallel, sources
+from bdh.language.text import documents, parallel, sources, subwords
 from bdh.language.text.config import DatasetConfig
-from bdh.language.text.documents import Piece
+from bdh.language.text.documents import ANSWER, FIRST, Piece
 from bdh.language.tokenizers import CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
 from bdh.storage.files import cache_entry, cache_folder, digest, stamp, write_atomically
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # of the cache; raise it when the same source would give other files
-_CONTENTS = ("tokens.bin", "starts.bin", "vocab.json", "corpus.json")
+_VERSION = 2  # of the cache; raise it when the same source would give other files
+_CONTENTS = ("tokens.bin", "starts.bin", "answers.bin", "vocab.json", "corpus.json")
 _BATCH = 1 << 20  # characters tokenized at once
 
 
@@ -33,6 +33,7 @@ class Corpus:
     starts: Int[np.ndarray, " documents"]  # sorted offsets, counted from the start of `train`
     tokenizer: Tokenizer
     fingerprint: str  # of the tokens, the split and the vocabulary
+    answers: Int[np.ndarray, "answers 2"] = dataclasses.field(default_factory=lambda: np.zeros((0, 2), int))  # spans
 
 
 class _TooNarrow(Exception):
@@ -47,18 +48,9 @@ def vocabulary_path(config: DatasetConfig) -> Path | None:
 def prepare(config: DatasetConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """The corpus, from the cache if its source is unchanged. `tokenizer` overrides the configured one."""
     source, pinned = sources.locate(config), vocabulary_path(config)
-    tokenizer = tokenizer or make_tokenizer(config.tokenizer, pinned)
+    tokenizer = tokenizer or make_tokenizer(config.tokenizer, pinned) or _learn_subwords(source, pinned)
     growing = isinstance(tokenizer, CharTokenizer) and tokenizer.growing
-    reading = {**to_dict(source.config), "tokenizer": None, "cache_dir": None, "train_split_ratio": None}
-    family = (
-        cache_folder(config.cache_dir)
-        / "tokens"
-        / digest([_VERSION, reading, source.train[:1], tokenizer.to_json(), growing])
-    )
-    try:
-        version = stamp(source.train + source.validation)
-    except OSError as error:
-        raise Error(f"{error.filename} cannot be read: {error.strerror}") from error
+    family, version = _cache_names(source, tokenizer.to_json(), growing)
     with cache_entry(family, version, _CONTENTS) as draft:
         if draft is not None:
             logger.info(
@@ -77,6 +69,40 @@ def prepare(config: DatasetConfig, tokenizer: Tokenizer | None = None) -> Corpus
     return _open(folder, tokenizer, config.train_split_ratio)
 
 
+def _cache_names(source: sources.Source, *settings: Json) -> tuple[Path, str]:
+    """The family and the version of what is made from this source with these settings."""
+    reading = {**to_dict(source.config), "tokenizer": None, "cache_dir": None, "train_split_ratio": None}
+    family = cache_folder(source.config.cache_dir) / "tokens" / digest([_VERSION, reading, source.train[:1], *settings])
+    try:
+        return family, stamp(source.train + source.validation)
+    except OSError as error:
+        raise Error(f"{error.filename} cannot be read: {error.strerror}") from error
+
+
+def _pieces(source: sources.Source, paths: list[Path]) -> Iterator[Piece]:
+    config = source.config
+    if config.text:
+        return documents.text_pieces(config.text)
+    return (parallel.pieces if config.type == "parallel" else documents.file_pieces)(paths, config)
+
+
+def _learn_subwords(source: sources.Source, pinned: Path | None) -> Tokenizer:
+    """From the training text alone, which without validation files is the first share of the characters."""
+    config = source.config
+    share, vocab_size = 1 if source.validation else config.train_split_ratio, config.tokenizer.vocab_size
+    family, version = _cache_names(source, "subword", share, vocab_size)
+    with cache_entry(family, version, ["vocab.json"]) as draft:
+        if draft is not None:
+            logger.info("Learning %d subwords", vocab_size)
+            size = int(share * sum(len(text) for text, _ in _pieces(source, source.train)))
+            texts = (text for text, _ in _pieces(source, source.train))
+            (draft / "vocab.json").write_text(subwords.learn(texts, size, vocab_size, parallel.tags(config)).to_json())
+    tokenizer = read_tokenizer(family / version / "vocab.json")
+    if pinned:
+        write_atomically(pinned, tokenizer.to_json())
+    return tokenizer
+
+
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
@@ -90,15 +116,16 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _write(folder: Path, source: sources.Source, tokenizer: Tokenizer, dtype: np.dtype) -> None:
-    config = source.config
-    read = parallel.pieces if config.type == "parallel" else documents.file_pieces
-    train = documents.text_pieces(config.text) if config.text else read(source.train, config)
-    splits = [train, read(source.validation, config)] if source.validation else [train]
+    splits = [_pieces(source, paths) for paths in (source.train, *filter(None, [source.validation]))]
     content, ends, total = hashlib.blake2b(digest_size=16), [], 0
-    with (folder / "tokens.bin").open("wb") as tokens, (folder / "starts.bin").open("wb") as starts:
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "starts.bin").open("wb") as starts,
+        (folder / "answers.bin").open("wb") as answers,
+    ):
         for pieces in splits:
             for batch in _batches(pieces):
-                texts, firsts = zip(*batch, strict=True)
+                texts, flags = zip(*batch, strict=True)
                 try:
                     ids, lengths = tokenizer.encode_pieces(texts)
                 except UnicodeError as error:
@@ -108,7 +135,12 @@ def _write(folder: Path, source: sources.Source, tokenizer: Tokenizer, dtype: np
                 data = ids.astype(dtype, copy=False).data
                 tokens.write(data)
                 content.update(data)
-                starts.write((total + np.cumsum(lengths, dtype=np.int64) - lengths)[list(firsts)].data)
+                stops = total + np.cumsum(lengths, dtype=np.int64)
+                spans = np.stack([stops - lengths, stops], 1)
+                starts.write(spans[np.bitwise_and(flags, FIRST) > 0, 0].tobytes())
+                answered = spans[np.bitwise_and(flags, ANSWER) > 0].tobytes()
+                answers.write(answered)
+                content.update(answered)
                 total += len(ids)
             ends.append(total)
     if not ends[0]:
@@ -122,11 +154,17 @@ def _open(folder: Path, tokenizer: Tokenizer, train_split_ratio: float) -> Corpu
     tokens = np.asarray(np.memmap(folder / "tokens.bin", notes["dtype"], "r"))
     cut = notes["ends"][0] if len(notes["ends"]) > 1 else int(len(tokens) * train_split_ratio)
     starts = np.asarray(np.memmap(folder / "starts.bin", np.int64, "r"))
-    return Corpus(tokens[:cut], tokens[cut:], starts, tokenizer, digest([notes["content"], cut, tokenizer.to_json()]))
+    answers = np.fromfile(folder / "answers.bin", np.int64).reshape(-1, 2)
+    if len(answers) and len(notes["ends"]) == 1:  # no document lies on both sides
+        cut = int(starts[np.searchsorted(starts, cut, "right") - 1])
+    fingerprint = digest([notes["content"], cut, tokenizer.to_json()])
+    return Corpus(tokens[:cut], tokens[cut:], starts, tokenizer, fingerprint, answers)
 
 
 def build_vocabulary(config: DatasetConfig) -> tuple[Path, Tokenizer]:
     """Writes the vocabulary to `vocab_path`, or else under `cache_dir`, and never over another one."""
+    if config.is_synthetic:
+        raise Error(f"dataset.type={config.type} has its own symbols, and no vocabulary to build")
     tokenizer = prepare(config).tokenizer
     text = tokenizer.to_json()
     path = vocabulary_path(config) or cache_folder(config.cache_dir) / "vocab.json"

@@ -16,7 +16,8 @@ from bdh.language.text.records import MAX_RECORD, read_rows
 
 logger = logging.getLogger(__name__)
 
-Piece = tuple[str, bool]  # text, and whether a document starts with it
+Piece = tuple[str, int]  # text, and the sum of the flags that hold for it
+FIRST, ANSWER = 1, 2  # a document starts with it; it counts under dataset.answers_only
 
 _PIECE = 1 << 16  # characters
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from bdh.errors import Error
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.decoding import open_text
-from bdh.language.text.documents import Piece
+from bdh.language.text.documents import ANSWER, FIRST, Piece
 from bdh.language.text.records import MAX_RECORD
 
 
@@ -31,10 +31,15 @@ def _aligned(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple[str,
             yield lines
 
 
-def pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
-    """One document. `paths` has a file for each language in turn, perhaps several times over.
+def tags(config: DatasetConfig) -> list[str]:
+    return [f"<{side}:{name}>" for name in config.languages for side in "FT"]
 
-    Each line pairs the first language with another, in either direction, by draws that depend on no seed.
+
+def pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
+    """`paths` has a file for each language in turn, perhaps several times over.
+
+    Each line pairs the first language with another, in either direction, by draws that depend on no seed. All are
+    one document, or under `answers_only` each is its own, and ends with a line break.
     """
     names, draws = config.languages, random.Random(0)
     groups = (paths[first : first + len(names)] for first in range(0, len(paths), len(names)))
@@ -42,4 +47,11 @@ def pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
     for index, lines in enumerate(itertools.islice(rows, config.max_records)):
         other = 1 + int(draws.random() * (len(names) - 1))
         source, target = (0, other) if draws.random() < 0.5 else (other, 0)
-        yield f"<F:{names[source]}>{lines[source]}<T:{names[target]}>{lines[target]}", index == 0
+        if config.target_language:
+            target = names.index(config.target_language)
+            source = 0 if target else other
+        prompt = f"<F:{names[source]}>{lines[source]}<T:{names[target]}>"
+        if not config.answers_only:
+            yield prompt + lines[target], FIRST * (index == 0)
+        elif lines[source].strip() and lines[target].strip():
+            yield from [(prompt, FIRST), (lines[target] + "\n", ANSWER)]

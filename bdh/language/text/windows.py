@@ -7,9 +7,36 @@ import grain
 import numpy as np
 from jaxtyping import Integer, Shaped
 
+from bdh.errors import Error
 from bdh.language.text.corpus import Corpus
 
-Window = dict[str, Shaped[np.ndarray, " T"]]  # tokens, targets, and mask or reset
+Window = dict[str, Shaped[np.ndarray, " T"]]  # see `Rows`
+
+
+class TextWindows:
+    """Running text, in windows that are shuffled, or with `carried` go on from step to step."""
+
+    def __init__(self, corpus: Corpus, length: int, carried: bool = False) -> None:
+        if len(corpus.train) <= length:
+            raise Error(
+                f"the corpus is shorter than a block: {len(corpus.train)} training tokens, and training.block_size "
+                f"({length}) needs {length + 1}; give more text or lower training.block_size"
+            )
+        if len(corpus.valid) < 2:
+            raise Error("the corpus is too short to validate on; give more text or lower dataset.train_split_ratio")
+        self._corpus, self._length, self._carried = corpus, length, carried
+        self.tokenizer, self.fingerprint = corpus.tokenizer, corpus.fingerprint
+
+    def epoch(self) -> grain.MapDataset:
+        return epoch(self._corpus.train, self._length)
+
+    def stream(self, seed: int, rows: int) -> grain.MapDataset:
+        if self._carried:
+            return continuing(self._corpus, self._length, rows)
+        return shuffled(self._corpus.train, self._length, seed)
+
+    def validation(self, rows: int) -> grain.MapDataset:
+        return covering(self._corpus.valid, self._length, rows)
 
 
 def _pair(span: Integer[np.ndarray, " T+1"]) -> Window:

@@ -1,0 +1,108 @@
+"""What sets a preset's values apart from a user's: they give way, and they may change between releases."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from bdh.config import files
+from bdh.config.layers import Layer, flatten, nest
+from bdh.config.values import parse
+from bdh.json_types import Json
+from bdh.logs import log_once
+
+EDITION = 2  # run.json records it. When a release changes a preset, raise it, and list the old values below.
+
+# The values in which an edition differs from the next, by preset. A preset keeps setting a key that is listed here.
+_EARLIER: dict[int, dict[str, dict[str, Json]]] = {
+    1: {
+        "base": {
+            "model.shifted_heads": 0,
+            "model.memory_span": None,
+            "training.block_size": 64,
+            "training.max_iters": 1000,
+            "optimizer.learning_rate": 3e-3,
+        },
+    },
+}
+
+
+class Source(NamedTuple):
+    """One layer of a config."""
+
+    origin: str  # the file that it is from, or nothing
+    layer: Layer
+    givers: dict[str, str | None]  # for each key that it sets: the preset whose value that is, or None for the user's
+
+
+def from_file(path: Path) -> Source:
+    layer, folder = files.read(path), files.presets_folder().resolve()
+    name = path.resolve().relative_to(folder).with_suffix("").as_posix() if folder in path.resolve().parents else None
+    return Source(str(path), layer, dict.fromkeys(flatten(layer), name))
+
+
+def from_user(layer: Layer, origin: str = "") -> Source:
+    return Source(origin, layer, dict.fromkeys(flatten(layer)))
+
+
+def givers_of(sources: Sequence[Source]) -> dict[str, str | None]:
+    return {key: giver for source in sources for key, giver in source.givers.items()}
+
+
+class Loaded(ConfigDict):
+    """What `load_config` returns: it remembers who gave each value, for as long as nobody changes that."""
+
+    def remember(self, givers: dict[str, str | None]) -> None:
+        vars(self)["_history"] = (flatten(self.to_dict()), givers)
+
+    def as_source(self) -> Source:
+        layer = nest(self.to_dict())
+        before, givers = vars(self).get("_history") or ({}, {})
+        changed = [key for key, value in flatten(layer).items() if key not in before or before[key] != value]
+        return Source("", layer, givers | dict.fromkeys(changed))
+
+    def __setstate__(self, state: dict[str, Json]) -> None:  # for copies
+        super().__setstate__(state)
+        vars(self)["_history"] = state.get("_history")
+
+
+def adapted(sources: Sequence[Source], edition: int) -> list[Source]:
+    """The sources, with the presets' values as that edition had them, and without those that must give way."""
+    for earlier in range(EDITION - 1, edition - 1, -1):
+        old = {key: _EARLIER[earlier].get(giver or "", {}) for key, giver in givers_of(sources).items()}
+        sources = _with_values(sources, {key: values[key] for key, values in old.items() if key in values})
+    return _with_values(sources, _giving_way(sources))
+
+
+def _giving_way(sources: Sequence[Source]) -> dict[str, Json]:
+    """New values for a preset's departures from the paper's layer, where the model is to be another one."""
+    givers, values = givers_of(sources), {k: v for source in sources for k, v in flatten(source.layer).items()}
+
+    def word(key: str, default: str) -> str:
+        return str(values.get(f"model.{key}", default)).lower()
+
+    own_rule, heads = word("memory", "hebbian") not in ("hebbian", "delta"), parse(word("n_head", "4"))
+    other_scheme = givers.get("model.rotary_embedding") != "base"
+    changes: dict[str, Json] = {}
+    if (giver := givers.get("model.memory_span")) and (own_rule or (other_scheme and giver == "base")):
+        changes["model.memory_span"] = None
+    if (giver := givers.get("model.shifted_heads")) and (shifted := values["model.shifted_heads"]):
+        if own_rule or word("type", "bdh") == "transformer" or (other_scheme and giver == "base"):
+            changes["model.shifted_heads"] = 0
+        elif isinstance(heads, int) and 0 < heads <= shifted and givers.get("model.n_head") != giver:
+            changes["model.shifted_heads"] = heads // 2
+    by_hand = any(not each.origin and each.givers.get("model.rotary_embedding", "") is None for each in sources)
+    if by_hand and givers.get("model.shifted_heads") == "base" and values["model.shifted_heads"]:
+        log_once("With model.rotary_embedding set, base's shifted_heads and memory_span are left out", logging.INFO)
+    return changes
+
+
+def _with_values(sources: Sequence[Source], changes: dict[str, Json]) -> list[Source]:
+    """In place of the values that they have, so that no new layer clears another key."""
+    edited = []
+    for source in sources:
+        own = {key: value for key, value in changes.items() if key in flatten(source.layer)}
+        edited.append(source._replace(layer=nest({**source.layer, **own})) if own else source)
+    return edited

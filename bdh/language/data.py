@@ -1,0 +1,42 @@
+"""The rows that a language run trains and validates on, whatever their source."""
+
+from typing import Protocol
+
+import grain
+
+from bdh.language import synthetic
+from bdh.language.config import LanguageConfig
+from bdh.language.text.corpus import prepare
+from bdh.language.text.packing import PackedDocuments
+from bdh.language.text.windows import TextWindows
+from bdh.language.tokenizers import Tokenizer
+
+
+class Rows(Protocol):
+    """A row has `tokens` and `targets`, and may have three flags for each token.
+
+    `mask` is false on padding, `reset` true where a document starts, and `answers` true at the targets that count.
+    """
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def epoch(self) -> grain.MapDataset: ...
+
+    def stream(self, seed: int, rows: int) -> grain.MapDataset: ...
+
+    def validation(self, rows: int) -> grain.MapDataset: ...
+
+
+def open_rows(config: LanguageConfig, tokenizer: Tokenizer | None = None) -> Rows:
+    """`tokenizer` overrides the configured one."""
+    dataset, training = config.dataset, config.training
+    if dataset.is_synthetic:
+        return synthetic.Synthetic(dataset, training.block_size, tokenizer)
+    corpus = prepare(dataset, tokenizer)
+    if dataset.answers_only:
+        return PackedDocuments(corpus, training.block_size)
+    return TextWindows(corpus, training.block_size, training.carry_state)
