@@ -12,8 +12,13 @@ from bdh import isolation
 if TYPE_CHECKING:
     from bdh import analysis, testing
     from bdh.api.analyses import analyze, merge
+    from bdh.api.comparing import compare
     from bdh.api.configs import load_config
-    from bdh.api.runs import load, train
+    from bdh.api.harness import harness_model
+    from bdh.api.language_task import LanguageTask
+    from bdh.api.resizing import grow, prune
+    from bdh.api.runs import evaluate, load, train
+    from bdh.api.sweeps import sweep
     from bdh.core.layer import BDHLayer
     from bdh.core.memory.base import Memory
     from bdh.core.roles import param
@@ -29,8 +34,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api.analyses": ["analyze", "merge"],
+    "api.comparing": ["compare"],
     "api.configs": ["load_config"],
-    "api.runs": ["load", "train"],
+    "api.harness": ["harness_model"],
+    "api.language_task": ["LanguageTask"],
+    "api.resizing": ["grow", "prune"],
+    "api.runs": ["evaluate", "load", "train"],
+    "api.sweeps": ["sweep"],
     "core.layer": ["BDHLayer"],
     "core.memory.base": ["Memory"],
     "core.roles": ["param"],
@@ -52,6 +62,7 @@ __all__ = [
     "Context",
     "Error",
     "GDPOConfig",
+    "LanguageTask",
     "Memory",
     "Outputs",
     "Sink",
@@ -59,16 +70,22 @@ __all__ = [
     "analysis",
     "analyze",
     "build_pyramid",
+    "compare",
+    "evaluate",
     "from_official",
     "gdpo_advantages",
     "gdpo_loss",
     "glimpse",
+    "grow",
+    "harness_model",
     "load",
     "load_config",
     "make_optimizer",
     "make_schedule",
     "merge",
     "param",
+    "prune",
+    "sweep",
     "testing",
     "train",
 ]

@@ -2,14 +2,16 @@
 
 import argparse
 import dataclasses
+import importlib.metadata
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from bdh.config.files import preset_summaries
 from bdh.config.values import Text
-from bdh.errors import Error
+from bdh.errors import Error, first_line
 
 _CONFIG = ("config", "backend")
 _RUN = ("workdir", "trust_code")
@@ -21,13 +23,21 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "backend": {"help": "auto, cpu, cuda, rocm or tpu"},
     "step": {"help": "latest (the default), best, or a number"},
     **{name: {"help": f"sets generation.{name}"} for name in _SAMPLING},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end before this text; repeatable"},
+    "vary": {"action": "append", "metavar": "KEY=A,B", "help": "the values of one option; repeatable"},
+    "seeds": {"type": int, "help": "runs of each setting, from the config's seed on"},
+    "index": {"help": "train only this run, from 0, or all; $SLURM_ARRAY_TASK_ID or else all by default"},
+    "format": {},
+    "plot": {"metavar": "FILE", "help": "also draw the validation curves, as .png, .pdf or .svg"},
+    "x": {"help": "the plot's axis: step (the default), tokens, flops or seconds"},
+    "multiplier": {"type": int, "help": "the new model.mlp_internal_dim_multiplier"},
     "trust_code": {"action": "store_true", "help": "run the code of your own parts that a run folder keeps"},
     "device": {"help": "t4, l4, a100-40, a100-80, h100, v5e or v6e; this machine's by default"},
     "baselines": {"action": "store_true", "help": "vision: also probe each rollout length, pixels, and no training"},
     "text": {"help": "what the model reads; its validation split by default"},
     "text_file": {"metavar": "FILE", "help": "a file that holds that text"},
     "n_layer": {"type": int, "help": "how many layers the weights were trained with"},
-    "output": {"metavar": "FILE", "help": "the file to write: .safetensors for export, Markdown for check"},
+    "output": {"metavar": "FILE"},
     "cases": {"help": "names, with commas between them; the quick ones by default"},
     "repeats": {"type": int, "help": "timed rounds of each case"},
 }
@@ -38,7 +48,9 @@ class _Command:
     run: Callable[[argparse.Namespace], None]
     flags: tuple[str, ...]
     required: tuple[str, ...] = ()
-    operands: tuple[str, ...] = ()
+    operands: tuple[str, ...] = ()  # a last one that ends in … may repeat
+    help: dict[str, str] = dataclasses.field(default_factory=dict)  # of flags that mean something else here
+    trains: bool = False  # whether its help lists the presets
 
 
 def _train(flags: argparse.Namespace, kind: str | None = None) -> None:
@@ -55,6 +67,53 @@ def _plan(flags: argparse.Namespace) -> None:
     if flags.workdir is not None:
         print("warning: plan writes nothing, so it ignores --workdir", file=sys.stderr)
     print(planning.plan(configs.compose(flags.sources, trust_code=flags.trust_code), flags.device))
+
+
+def _sweep(flags: argparse.Namespace) -> None:
+    """Train every combination of the --vary values, or resume that."""
+    from bdh.api import sweeps
+
+    index = flags.index or os.environ.get("SLURM_ARRAY_TASK_ID", "all")
+    if index.lower() != "all" and not index.isdecimal():
+        raise Error(f"--index must be a number from 0, or all, not {index!r}")
+    trials = sweeps.sweep(
+        flags.sources,
+        flags.workdir,
+        vary=sweeps.parse_vary(flags.vary or ()),
+        seeds=flags.seeds,
+        index=int(index) if index.isdecimal() else None,
+        trust_code=flags.trust_code,
+    )
+    if failed := [f"\n{trial.workdir.name}: {first_line(trial.error)}" for trial in trials if trial.error]:
+        raise Error(f"{len(failed)} of {len(trials)} runs failed; the same command tries them again{''.join(failed)}")
+
+
+def _compare(flags: argparse.Namespace) -> None:
+    """Print a table of runs: a row for each setting, as a mean over its seeds."""
+    from bdh.api import comparing
+
+    if flags.x and not flags.plot:
+        raise Error("--x is the axis of a plot; give --plot too")
+    comparison = comparing.compare(*flags.words[1:])
+    table = comparison.table(flags.format or "terminal")
+    if flags.plot:
+        comparing.save_plot(comparison.plot(flags.x or "step"), flags.plot)
+    print(table, end="")
+
+
+def _grow(flags: argparse.Namespace) -> None:
+    """Make a run with more neurons and the same logits."""
+    from bdh.api import resizing
+
+    print(resizing.grow(flags.words[1], flags.workdir, flags.multiplier, flags.step or "latest"))
+
+
+def _prune(flags: argparse.Namespace) -> None:
+    """Make a run without another's silent neurons."""
+    from bdh.api import analyses, resizing
+
+    text = analyses.given_text(flags.text, flags.text_file)
+    print(resizing.prune(flags.words[1], flags.workdir, flags.multiplier, text, flags.step or "latest"))
 
 
 def _vision(flags: argparse.Namespace) -> None:
@@ -131,10 +190,11 @@ def _import(flags: argparse.Namespace) -> None:
 
 
 def _export(flags: argparse.Namespace) -> None:
-    """Write a run's weights as safetensors, under the official names."""
+    """Write a run as one safetensors file: for the official code, or whole."""
     from bdh.api import exchange
 
-    print(exchange.export_weights(flags.workdir, flags.step or "latest", flags.output, trust_code=flags.trust_code))
+    step, format = flags.step or "latest", (flags.format or "official").lower()
+    print(exchange.export_weights(flags.workdir, step, flags.output, format, trust_code=flags.trust_code))
 
 
 def _benchmark(flags: argparse.Namespace) -> None:
@@ -151,20 +211,40 @@ def _check(flags: argparse.Namespace) -> None:
     print(check.run(flags.output, flags.cases and flags.cases.split(","), flags.repeats, flags.backend))
 
 
+_MODEL = {"workdir": "the run folder, an exported file, or a hub repository that holds one"}
+_NEW = {"workdir": "a new run folder"}
+
 _COMMANDS = {
-    "train": _Command(_train, (*_CONFIG, *_RUN)),
-    "vision": _Command(_vision, (*_CONFIG, *_RUN)),
-    "plan": _Command(_plan, (*_CONFIG, *_RUN, "device")),
+    "train": _Command(_train, (*_CONFIG, *_RUN), trains=True),
+    "vision": _Command(_vision, (*_CONFIG, *_RUN), trains=True),
+    "plan": _Command(_plan, (*_CONFIG, *_RUN, "device"), trains=True),
+    "sweep": _Command(
+        _sweep,
+        (*_CONFIG, *_RUN, "vary", "seeds", "index"),
+        ("workdir",),
+        help={"workdir": "the folder that gets the run folders"},
+        trains=True,
+    ),
+    "compare": _Command(
+        _compare, ("format", "plot", "x"), (), ("DIR…",), {"format": "terminal (the default), csv, markdown or latex"}
+    ),
     "features": _Command(_features, _CONFIG),
     "build-vocab": _Command(_build_vocab, (*_CONFIG, "workdir")),
-    "generate": _Command(_generate, (*_CONFIG, *_RUN, "step", *_SAMPLING), ("workdir",)),
-    "evaluate": _Command(_evaluate, (*_CONFIG, *_RUN, "step", "baselines"), ("workdir",)),
-    "analyze": _Command(_analyze, (*_RUN, "step", "text", "text_file"), ("workdir",)),
-    "merge": _Command(_merge, (*_RUN, "step"), ("workdir",), ("RUN_A", "RUN_B")),
-    "import": _Command(_import, (*_CONFIG, "workdir", "n_layer"), ("workdir",), ("FILE",)),
-    "export": _Command(_export, (*_RUN, "step", "output"), ("workdir", "output")),
+    "generate": _Command(_generate, (*_CONFIG, *_RUN, "step", *_SAMPLING, "stop"), ("workdir",), help=_MODEL),
+    "evaluate": _Command(_evaluate, (*_CONFIG, *_RUN, "step", "baselines"), ("workdir",), help=_MODEL),
+    "analyze": _Command(_analyze, (*_RUN, "step", "text", "text_file"), ("workdir",), help=_MODEL),
+    "merge": _Command(_merge, (*_RUN, "step"), ("workdir",), ("RUN_A", "RUN_B"), _NEW),
+    "grow": _Command(_grow, ("workdir", "step", "multiplier"), ("workdir", "multiplier"), ("RUN",), _NEW),
+    "prune": _Command(_prune, ("workdir", "step", "multiplier", "text", "text_file"), ("workdir",), ("RUN",), _NEW),
+    "import": _Command(_import, (*_CONFIG, "workdir", "n_layer"), ("workdir",), ("FILE",), _NEW),
+    "export": _Command(
+        _export,
+        (*_RUN, "step", "output", "format"),
+        ("workdir", "output"),
+        help={"output": "a .safetensors file", "format": "official (the default), or native, which bdh.load takes"},
+    ),
     "benchmark": _Command(_benchmark, ("backend", "cases", "repeats")),
-    "check": _Command(_check, ("backend", "cases", "repeats", "output")),
+    "check": _Command(_check, ("backend", "cases", "repeats", "output"), help={"output": "a Markdown file"}),
 }
 
 
@@ -191,11 +271,21 @@ def _parser(name: str | None) -> _Parser:
         allow_abbrev=False,
     )
     parser.add_argument("-h", "--help", action="store_true", help=argparse.SUPPRESS)
+    if name is None:
+        parser.add_argument("--version", action="store_true", help="print the version")
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     for flag in _COMMANDS[name].flags if name else _FLAGS:
         spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('_', '-')}", *["-c"] * (flag == "config")])
-        parser.add_argument(*spellings, **{**_FLAGS[flag], **({} if name else {"help": argparse.SUPPRESS})})
+        help = _COMMANDS[name].help.get(flag, _FLAGS[flag].get("help")) if name else argparse.SUPPRESS
+        parser.add_argument(*spellings, **{**_FLAGS[flag], "help": help})
     return parser
+
+
+def _print_help(name: str | None) -> None:
+    _parser(name).print_help()
+    if name is None or _COMMANDS[name].trains:
+        presets = {key: line for key, line in preset_summaries().items() if name != "vision" or "vision/" in key}
+        print("\npresets, for --config:", *(f"  {key:<28}{line}" for key, line in presets.items()), sep="\n")
 
 
 def _take_overrides(arguments: Sequence[str]) -> tuple[dict[str, Text], list[str]]:
@@ -218,17 +308,20 @@ def _run(arguments: Sequence[str]) -> None:
     overrides, rest = _take_overrides(arguments)
     found, _ = _parser(None).parse_known_intermixed_args(rest)
     name = found.words[0] if found.words else None
+    if found.version:
+        return print(f"bdh {importlib.metadata.version('bdh')}")
     if name not in _COMMANDS:
         if name is None and (found.help or not arguments):
-            return _parser(None).print_help()
+            return _print_help(None)
         raise Error(
             f"{f'unknown command {name}' if name else 'no command given'}; choose one of {', '.join(_COMMANDS)}"
         )
     command, parser = _COMMANDS[name], _parser(name)
     flags = parser.parse_intermixed_args(rest)
     if flags.help:
-        return parser.print_help()
-    if len(flags.words) - 1 != len(command.operands):
+        return _print_help(name)
+    given, repeats = len(flags.words) - 1, any(operand.endswith("…") for operand in command.operands)
+    if given < len(command.operands) or (given > len(command.operands) and not repeats):
         parser.error(f"{name} takes {' '.join(command.operands) or 'only flags'}, but got {flags.words[1:]}")
     if overrides and "config" not in command.flags:
         parser.error(f"{name} takes no --config flags")
@@ -238,7 +331,8 @@ def _run(arguments: Sequence[str]) -> None:
     for flag, key in {"backend": "runtime.backend", **{flag: f"generation.{flag}" for flag in _SAMPLING}}.items():
         if getattr(flags, flag, None) is not None:
             overrides[key] = Text(getattr(flags, flag))
-    flags.sources = [*(getattr(flags, "config", None) or []), overrides]
+    stops = {"generation.stop": flags.stop} if getattr(flags, "stop", None) else {}
+    flags.sources = [*(getattr(flags, "config", None) or []), overrides | stops]
     return command.run(flags)
 
 

@@ -2,7 +2,8 @@
 
     python experiments/train_lm.py --config=configs/base.py
 
-It learns Python from the interpreter's own standard library, offline, on a laptop's CPU.
+It learns Python from the interpreter's own standard library, offline, on a laptop's CPU. One head has shifted keys,
+which the paper's layer lacks. A config that sets `model.rotary_embedding` starts from the paper's layer.
 """
 
 
@@ -16,13 +17,16 @@ def get_config():
             "mlp_internal_dim_multiplier": 4,
             "dropout": 0.0,
             "rotary_embedding": "alibi",
+            "memory_span": 100,
+            "shifted_heads": 1,
         },
-        "training": {"block_size": 64, "batch_size": 12, "max_iters": 1000, "eval_frequency": 250},
+        "training": {"block_size": 256, "batch_size": 12, "max_iters": 300, "eval_frequency": 250},
         "optimizer": {
-            "learning_rate": 3e-3,
+            "type": "muon",
+            "learning_rate": 8e-3,
             "b2": 0.99,
             "grad_clip_norm": 1.0,
-            "lr_schedule": {"type": "cosine", "warmup_steps": 50},
+            "lr_schedule": {"type": "cosine", "warmup_steps": 20},
         },
         "generation": {"prompt": "def ", "max_tokens": 400, "temperature": 0.8, "top_k": 20},
     }

@@ -24,6 +24,6 @@ def get_config():
             "carry_state": True,
             "eval_frequency": 1000,
         },
-        "optimizer": {"learning_rate": 1e-3, "lr_schedule": {"warmup_steps": 1000, "min_lr": 1e-4}},
+        "optimizer": {"type": "adamw", "learning_rate": 1e-3, "lr_schedule": {"warmup_steps": 1000, "min_lr": 1e-4}},
         "generation": {"prompt": "[INST] Hello"},
     }

@@ -17,6 +17,7 @@ def get_config():
         },
         "training": {"block_size": 512, "batch_size": 32, "max_iters": 3000, "log_frequency": 100},
         "optimizer": {
+            "type": "adamw",
             "learning_rate": 1e-3,
             "weight_decay": 0.1,
             "b2": 0.999,

@@ -27,6 +27,7 @@ def get_config():
             "eval_frequency": 2000,
         },
         "optimizer": {
+            "type": "adamw",
             "learning_rate": 1e-3,
             "weight_decay": 0.1,
             "b2": 0.999,

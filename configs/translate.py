@@ -3,6 +3,7 @@
     python experiments/train_lm.py --config=configs/translate.py
 
 It needs multi30k/, with train.de.gz, train.en.gz, val.de.gz and val.en.gz from https://github.com/multi30k/dataset.
+Two heads have shifted keys, and each layer has its own weights; the paper's layer has neither.
 """
 
 
@@ -17,8 +18,13 @@ def get_config():
             "answers_only": True,
             "tokenizer": {"type": "subword", "vocab_size": 4000},
         },
-        "model": {"alibi_slopes": [1.0, 0.4, 0.02, 0.0], "shifted_heads": 1},
-        "training": {"block_size": 256, "batch_size": 8, "max_iters": 400, "eval_frequency": 500},
-        "optimizer": {"type": "muon", "learning_rate": 6e-3},
-        "generation": {"prompt": "<F:de>Ein Hund läuft am Strand.<T:en>", "max_tokens": 20, "temperature": 0.0},
+        "model": {"alibi_slopes": [1.0, 0.3, 0.02, 0.01], "shifted_heads": 2, "share_weights": False, "dropout": 0.1},
+        "training": {"block_size": 256, "batch_size": 8, "max_iters": 1600, "eval_frequency": 500},
+        "optimizer": {"type": "muon", "learning_rate": 1.2e-2, "lr_schedule": {"warmup_steps": 50}},
+        "generation": {
+            "prompt": "<F:de>Ein Hund läuft am Strand.<T:en>",
+            "max_tokens": 80,
+            "temperature": 0.0,
+            "stop": ["\n"],
+        },
     }

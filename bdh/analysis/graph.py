@@ -67,11 +67,15 @@ def _modularity(edges: np.ndarray, seed: int) -> float:
 
 
 def check_has_graph(lm: LanguageModel) -> None:
-    """G is one matrix only if every layer's y goes straight into the same encoder."""
-    refuse_variant(walk.bdh_model(lm), "the neuron graph", memory=None, decay=None, activation=None, shifted_heads=None)
+    """G is a product of two matrices only if a layer's y goes straight into the next encoder."""
+    model = walk.bdh_model(lm)
+    free = ("memory", "decay", "activation", "shifted_heads", *["share_weights"] * (model.config.n_layer > 1))
+    refuse_variant(model, "the neuron graph", **dict.fromkeys(free))
 
 
-def neuron_graph(lm: LanguageModel, threshold: float | None = None, degree: float = 4, seed: int = 0) -> NeuronGraph:
+def neuron_graph(
+    lm: LanguageModel, threshold: float | None = None, degree: float = 4, seed: int = 0, *, layer: int = 0
+) -> NeuronGraph:
     """The largest entries of G = decoder · encoder, which is never held whole.
 
     Args:
@@ -79,6 +83,7 @@ def neuron_graph(lm: LanguageModel, threshold: float | None = None, degree: floa
         threshold: the least entry to keep.
         degree: without a threshold, how many entries to keep for each neuron, on average.
         seed: for the random baselines and the search for communities.
+        layer: in a model whose layers have their own weights, G leads from this one's y to the next one's x.
 
     Returns:
         The edges, degrees and modularities.
@@ -90,9 +95,14 @@ def neuron_graph(lm: LanguageModel, threshold: float | None = None, degree: floa
         2.0
     """
     check_has_graph(lm)
-    width = lm.model.config.n_embd
-    weights = lm.variables["params"]["layer"]
-    left, right = np.asarray(weights["decoder"]).reshape(-1, width), np.hstack(list(np.asarray(weights["encoder"])))
+    config, weights = lm.model.config, lm.variables["params"]["layer"]
+    if layer not in range(max(config.n_layer - 1, config.share_weights)):
+        raise Error(f"the neuron graph leads from a layer to the next, and this model has {config.n_layer}")
+    own, following = (weights if config.share_weights else weights[f"layer_{index}"] for index in (layer, layer + 1))
+    left, right = (
+        np.asarray(own["decoder"]).reshape(-1, config.n_embd),
+        np.hstack(list(np.asarray(following["encoder"]))),
+    )
     neurons = len(left)
     if threshold is None:
         if not 1 <= degree * neurons <= _MOST_EDGES:

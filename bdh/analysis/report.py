@@ -66,7 +66,8 @@ def _graph(lm: LanguageModel) -> Iterator[str]:
     logger.info("Looking for communities among %d neurons", lm.model.config.n_head * lm.model.config.neurons)
     yield page.section(
         "The neuron graph",
-        "The largest entries of decoder · encoder, four a neuron, beside a random graph and a thresholded "
+        "From the first layer to the second: the largest entries of decoder · encoder, four a neuron, "
+        "beside a random graph and a thresholded "
         "Gaussian product of the same rank, each with as many edges.",
         page.picture(plots.plot_graph(neuron_graph(lm)), "Degrees and modularity"),
     )

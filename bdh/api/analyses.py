@@ -16,13 +16,12 @@ from bdh.language.data import open_rows
 from bdh.language.text.corpus import prepare
 from bdh.language.text.decoding import open_text
 from bdh.language.trained import LanguageModel
-from bdh.storage.files import write_atomically
+from bdh.storage.files import cache_folder, write_atomically
 from bdh.training.checkpoints import Which
+from bdh.training.native import open_model
 from bdh.training.run_folder import IMPORTED, PathLike, RunFolder
 
 logger = logging.getLogger(__name__)
-
-_DEFAULT_TOKENS = 2000
 
 
 def given_text(text: str | None, file: str | None) -> str | None:
@@ -40,7 +39,7 @@ def given_text(text: str | None, file: str | None) -> str | None:
         raise Error(f"--text_file: {str(error).partition('; set dataset.')[0]}; give a UTF-8 text file") from error
 
 
-def _default_text(folder: RunFolder, lm: LanguageModel, trust_code: bool) -> tuple[str, str]:
+def default_text(folder: RunFolder, lm: LanguageModel, trust_code: bool, tokens: int = 2000) -> tuple[str, str]:
     """A text to read, and where it is from."""
     if folder.identity().data != IMPORTED:
         try:
@@ -48,11 +47,11 @@ def _default_text(folder: RunFolder, lm: LanguageModel, trust_code: bool) -> tup
             if config.dataset.is_synthetic:
                 return lm.tokenizer.decode(open_rows(config).validation(1)[0]["tokens"]), "a validation example"
             valid = prepare(config.dataset, lm.tokenizer).valid
-            return lm.tokenizer.decode(valid[:_DEFAULT_TOKENS]), "the start of the validation split"
+            return lm.tokenizer.decode(valid[:tokens]), "the start of the validation split"
         except Error as error:
             logger.warning("The run's data is out of reach, so the model reads its own sample: %s", error)
-    logger.info("Sampling %d tokens to read", _DEFAULT_TOKENS)
-    return lm.generate(max_tokens=_DEFAULT_TOKENS, temperature=1.0), "the model's own sample"
+    logger.info("Sampling %d tokens to read", tokens)
+    return lm.generate(max_tokens=tokens, temperature=1.0, stop=()), "the model's own sample"
 
 
 def analyze(
@@ -61,7 +60,7 @@ def analyze(
     """Writes report.html in a language run's folder.
 
     Args:
-        workdir: the run folder.
+        workdir: the run folder. For an exported model, the report is NAME-report.html in the working directory.
         text: what the model reads; by default its validation split, or if it has none, a sample of its own.
         step: "latest", "best", or the step of a checkpoint.
         trust_code: lets it run the code that is stored with the run.
@@ -73,10 +72,15 @@ def analyze(
         >>> analyze("run", "3 dragons hatch").name
         'report.html'
     """
-    folder, lm = RunFolder(workdir), runs.open_language_run(workdir, step, trust_code=trust_code)
-    text, origin = _default_text(folder, lm, trust_code) if text is None else (text, "your own")
-    write_atomically(folder.path / "report.html", report.render(lm, folder.path.name, folder.history(), text, origin))
-    return folder.path / "report.html"
+    folder, lm = open_model(workdir), runs.open_language_run(workdir, step, trust_code=trust_code)
+    text, origin = default_text(folder, lm, trust_code) if text is None else (text, "your own")
+    name, unpacked = (
+        Path(workdir).name or folder.path.name,
+        folder.path.is_relative_to(cache_folder().resolve() / "models"),
+    )
+    path = epath.Path(f"{Path(name).stem}-report.html") if unpacked else folder.path / "report.html"
+    write_atomically(path, report.render(lm, name, folder.history(), text, origin))
+    return path
 
 
 def merge(
@@ -106,7 +110,7 @@ def merge(
         variables = merging.merged_variables(one, other)
     except Error as error:
         raise Error(f"cannot merge {first} and {second}: {error}") from error
-    config = cast(LanguageConfig, configs.stored(RunFolder(first)))
+    config = cast(LanguageConfig, configs.stored(open_model(first)))
     multiplier = sum(lm.model.config.mlp_internal_dim_multiplier for lm in (one, other))
     model = dataclasses.replace(config.model, mlp_internal_dim_multiplier=multiplier)
     exchange.write_run(folder, dataclasses.replace(config, model=model), variables, one.tokenizer)

@@ -19,6 +19,7 @@ def translate(layer: Layer, model_table: str) -> Layer:
     for key, reason in _NO_MEANING.items():
         if isinstance(training, dict) and training.pop(key, None) is not None:
             logger.info("Ignoring burn_dragon's training.%s: %s", key, reason)
+            layer = nest({"optimizer.type": "adamw", **layer})  # the only one that it has
 
     if isinstance(layer.get("wgpu"), dict):
         wgpu = layer.pop("wgpu")

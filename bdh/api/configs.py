@@ -18,6 +18,7 @@ from bdh.config.options import as_mapping
 from bdh.errors import Error
 from bdh.training import stored_code
 from bdh.training.config import RunConfig
+from bdh.training.native import open_model
 from bdh.training.run_folder import RunFolder
 
 Layers = list[tuple[str, Layer]]
@@ -171,8 +172,9 @@ def _inherited(kind: Kind, layers: Sequence[Source]) -> Stack:
     source = values.get("training.init_from")
     with contextlib.suppress(Error):  # a run that has checkpoints no longer needs its source; others say so later
         if isinstance(source, str | os.PathLike):
-            old = flatten(RunFolder(source).stored_config())
+            folder = open_model(source)
+            old = flatten(folder.stored_config())
             taken = (f"{kind.model_table}.", "dataset.tokenizer.")
             layer = nest({key: value for key, value in old.items() if key.startswith(taken)})
-            return [(presets.from_user(layer, f"training.init_from ({source})"), RunFolder(source))]
+            return [(presets.from_user(layer, f"training.init_from ({source})"), folder)]
     return []

@@ -1,4 +1,4 @@
-"""Importing official weights as a run, and exporting a run as official weights."""
+"""Importing official weights as a run, and exporting a run."""
 
 import dataclasses
 import json
@@ -17,7 +17,8 @@ from bdh.language.config import LanguageConfig
 from bdh.language.official import from_official, to_official
 from bdh.language.text.corpus import vocabulary_path
 from bdh.language.weight_files import read_weights, write_weights
-from bdh.training import checkpoints
+from bdh.storage.files import replacing
+from bdh.training import checkpoints, native
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
 from bdh.training.task import Variables
@@ -82,17 +83,33 @@ def _configured_tokenizer(config: LanguageConfig, path: Path) -> tokenizers.Toke
     return tokenizer
 
 
-def export_weights(workdir: PathLike, which: Which, output: PathLike, *, trust_code: bool = False) -> Path:
-    """Writes safetensors under the official names. Its header notes the layers and the vocabulary."""
+def export_weights(
+    workdir: PathLike, which: Which, output: PathLike, format: str = "official", *, trust_code: bool = False
+) -> Path:
+    """Writes safetensors: the whole model, or under the official names with the layers and vocabulary in a note."""
     path = Path(output).expanduser()
     if path.suffix.lower() != ".safetensors":
         raise Error(f"--output must end in .safetensors, not {path.name}")
-    trained = runs.open_language_run(workdir, which, trust_code=trust_code)
+    if format not in ("official", "native"):
+        raise Error(f"--format must be official or native, not {format!r}")
+    folder = native.open_model(workdir)
+    with replacing(path) as draft:
+        if format == "native":
+            native.write(folder, which, draft)
+        else:
+            _write_official(folder, which, draft, trust_code)
+    return path
+
+
+def _write_official(folder: RunFolder, which: Which, path: Path, trust_code: bool) -> None:
+    trained = runs.open_language_run(folder.path, which, trust_code=trust_code)
     options = trained.model.config
-    tensors = to_official(trained.model, jax.device_get(trained.variables))
-    tokenizer = {**RunFolder(workdir).stored_config()["dataset"]["tokenizer"], "vocab_path": None}
+    try:
+        tensors = to_official(trained.model, jax.device_get(trained.variables))
+    except Error as error:
+        raise Error(f"{error}\n--format=native writes any model, for bdh.load.") from error
+    tokenizer = {**folder.stored_config()["dataset"]["tokenizer"], "vocab_path": None}
     notes = {"n_layer": str(options.n_layer), "tokenizer": json.dumps(tokenizer), "vocab": trained.tokenizer.to_json()}
     write_weights(path, tensors, notes)
     if tokenizer["type"] != "byte":
         logger.info("The official scripts read bytes; this model needs the ids of its vocab.json instead")
-    return path

@@ -6,8 +6,8 @@ from typing import Any
 
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
-from bdh.language.data import open_rows
-from bdh.language.task import LanguageTask
+from bdh.language.data import Rows, open_rows
+from bdh.language.task import NextTokenTask
 from bdh.language.tokenizers import read_tokenizer
 from bdh.language.trained import LanguageModel
 from bdh.training.config import RunConfig
@@ -31,9 +31,12 @@ class Kind:
     open: Callable[[Any, RunFolder, Variables, int], Any]
 
 
+def rows_for(config: LanguageConfig, origin: RunFolder | None) -> Rows:
+    return open_rows(config, read_tokenizer(origin.path / "vocab.json") if origin else None)
+
+
 def _language_task(config: LanguageConfig, origin: RunFolder | None) -> Task:
-    tokenizer = read_tokenizer(origin.path / "vocab.json") if origin else None
-    return LanguageTask(config, open_rows(config, tokenizer))
+    return NextTokenTask(config, rows_for(config, origin))
 
 
 def _open_language(config: LanguageConfig, folder: RunFolder, variables: Variables, step: int) -> LanguageModel:

@@ -13,14 +13,14 @@ from bdh.core import chips
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
 from bdh.language.data import open_rows
-from bdh.language.task import LanguageTask
+from bdh.language.task import NextTokenTask
 from bdh.language.text.corpus import Corpus, vocabulary_path
 from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import make_tokenizer, read_tokenizer
 from bdh.runtime import MeshConfig
 from bdh.training.config import RunConfig
+from bdh.training.native import open_model
 from bdh.training.program import Program
-from bdh.training.run_folder import RunFolder
 from bdh.training.task import Task
 from bdh.vision.config import VisionConfig
 from bdh.vision.data import sources
@@ -77,13 +77,13 @@ def stand_in_task(config: RunConfig) -> Task:
     """A task with the run's shapes, which reads its data only where they depend on it."""
     if isinstance(config, LanguageConfig):
         source = config.training.init_from
-        tokenizer = read_tokenizer(RunFolder(source).path / "vocab.json") if source else None
+        tokenizer = read_tokenizer(open_model(source).path / "vocab.json") if source else None
         known = tokenizer or make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
         if known is None or getattr(known, "growing", False):
-            return LanguageTask(config, open_rows(config, tokenizer))
+            return NextTokenTask(config, open_rows(config, tokenizer))
         text = np.zeros(config.training.block_size + 1, np.int32)
         corpus = Corpus(text, text, np.zeros(1, int), known, "")
-        return LanguageTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
+        return NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     assert isinstance(config, VisionConfig)
     make_task, data = kind_named(config.kind).make_task, config.dataset
     if config.mode.teacher.type == "features":  # they must match the images

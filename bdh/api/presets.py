@@ -23,7 +23,9 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "model.memory_span": None,
             "training.block_size": 64,
             "training.max_iters": 1000,
+            "optimizer.type": "adamw",
             "optimizer.learning_rate": 3e-3,
+            "optimizer.lr_schedule.warmup_steps": 50,
         },
     },
 }
@@ -84,18 +86,18 @@ def _giving_way(sources: Sequence[Source]) -> dict[str, Json]:
         return str(values.get(f"model.{key}", default)).lower()
 
     own_rule, heads = word("memory", "hebbian") not in ("hebbian", "delta"), parse(word("n_head", "4"))
-    other_scheme = givers.get("model.rotary_embedding") != "base"
+    scheme_giver = givers.get("model.rotary_embedding")
     changes: dict[str, Json] = {}
-    if (giver := givers.get("model.memory_span")) and (own_rule or (other_scheme and giver == "base")):
+    if (giver := givers.get("model.memory_span")) and (own_rule or scheme_giver not in (giver, "base")):
         changes["model.memory_span"] = None
     if (giver := givers.get("model.shifted_heads")) and (shifted := values["model.shifted_heads"]):
-        if own_rule or word("type", "bdh") == "transformer" or (other_scheme and giver == "base"):
+        if own_rule or word("type", "bdh") == "transformer" or scheme_giver not in (giver, "base"):
             changes["model.shifted_heads"] = 0
         elif isinstance(heads, int) and 0 < heads <= shifted and givers.get("model.n_head") != giver:
             changes["model.shifted_heads"] = heads // 2
     by_hand = any(not each.origin and each.givers.get("model.rotary_embedding", "") is None for each in sources)
-    if by_hand and givers.get("model.shifted_heads") == "base" and values["model.shifted_heads"]:
-        log_once("With model.rotary_embedding set, base's shifted_heads and memory_span are left out", logging.INFO)
+    if by_hand and (dropped := [key for key in changes if values[key]]):
+        log_once(f"With model.rotary_embedding set, the preset's {' and '.join(dropped)} give way", logging.INFO)
     return changes
 
 

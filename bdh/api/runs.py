@@ -10,15 +10,18 @@ from bdh import runtime
 from bdh.api import configs
 from bdh.api.kinds import kind_named
 from bdh.config import to_dict
+from bdh.config.layers import binding_differences
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
+from bdh.language.task import NextTokenTask
 from bdh.language.trained import LanguageModel
 from bdh.training import checkpoints, run, stored_code
 from bdh.training.checkpoints import Which
 from bdh.training.config import RunConfig
 from bdh.training.events import Record, Sink
+from bdh.training.native import open_model
 from bdh.training.program import Program
-from bdh.training.run_folder import PathLike, RunFolder
+from bdh.training.run_folder import Identity, PathLike, RunFolder
 from bdh.training.task import Task, Variables
 from bdh.vision.probes import probe_metrics
 from bdh.vision.task import VisionTask
@@ -87,10 +90,22 @@ def train_from(
         folder.check(options)
     devices = runtime.start(options.runtime, together=True)
     with runtime.placed(options.runtime, devices):
-        if task is not None:
-            return run.train(Program(task, options, devices), folder, _CUSTOM, "float32 weights", sinks, edition)
-        program = Program(kind.make_task(options, _origin(options, folder)), options, devices)
-        return run.train(program, folder, options.kind, options.summary(), sinks, edition)
+        custom = task is not None and not isinstance(task, NextTokenTask)
+        subclass = _checked_subclass(task, options) if isinstance(task, NextTokenTask) else ""
+        task = kind.make_task(options, _origin(options, folder)) if task is None else task
+        program, name = Program(task, options, devices), _CUSTOM if custom else options.kind
+        identity = Identity(name, task.fingerprint(), program.total_steps, presets=edition, subclass=subclass)
+        return run.train(program, folder, identity, "float32 weights" if custom else options.summary(), sinks)
+
+
+def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:
+    """Its name. The run's config is what loads its model later, so that must be the task's own."""
+    if not isinstance(config, type(task.config)) or config.dataset != task.config.dataset:
+        raise Error(f"{type(task).__name__} was made with another dataset than train is given; give both one config")
+    for key in binding_differences(task.config, config):
+        if key.startswith("model.") or key in ("training.block_size", "training.carry_state", "training.batch_size"):
+            raise Error(f"{type(task).__name__} was made with another {key} than train is given; give both one config")
+    return "" if type(task).__module__.startswith("bdh.") else type(task).__name__
 
 
 def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
@@ -102,13 +117,13 @@ def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
         return folder if stored["training"]["init_from"] or config.training.init_from or learned else None
     if config.training.init_from is None:
         return None
-    source = RunFolder(config.training.init_from)
     try:
+        source = open_model(config.training.init_from)
         task = source.identity().task
     except Error as error:
         raise Error(f"training.init_from: {error}") from error
     if task != config.kind:
-        raise Error(f"training.init_from ({source.path}) is a {task} run, not a {config.kind} run")
+        raise Error(f"training.init_from ({config.training.init_from}) is a {task} run, not a {config.kind} run")
     return source
 
 
@@ -116,29 +131,30 @@ def load(workdir: PathLike, step: Which = "latest", *, trust_code: bool = False)
     """Opens a run, which may still be training. It changes none of the process's settings.
 
     Args:
-        workdir: the run folder.
+        workdir: the run folder; or a file from `bdh export --format=native`, or a Hugging Face repository that
+            holds one, as "owner/name" or "hf://owner/name/file.safetensors".
         step: "latest", "best", or the step of a checkpoint.
         trust_code: lets it run the code of a memory rule, activation or model that is stored with the run.
             Without it, such a run raises `bdh.Error`.
 
     Returns:
-        For a language run, a model with `generate`, `stream` and `score`; for a vision run, one with `embed`.
-        Both have the Flax `model`, its `variables` and the `step`. A task of your own gives the last two.
+        For a language run, a model with `generate`, `stream`, `read` and `score`; for a vision run, one with
+        `embed`. Both have the Flax `model`, its `variables` and the `step`. A task of your own gives the last two.
 
     Example:
         >>> lm = load("run", step="best")
         >>> lm.generate("3 dragons", max_tokens=4).startswith("3 dragons")
         True
     """
-    return _open(RunFolder(workdir), step, (), trust_code)
+    return _open(open_model(workdir), step, (), trust_code)
 
 
 def open_language_run(
     workdir: PathLike, which: Which, sources: Sequence[Any] = (), *, trust_code: bool = False
 ) -> LanguageModel:
-    folder = RunFolder(workdir)
+    folder = open_model(workdir)
     if (task := folder.identity().task) != "language":
-        raise Error(f"{folder.path} is a {task} run, and this command needs a language run")
+        raise Error(f"{workdir} is a {task} run, and this command needs a language run")
     return _open(folder, which, sources, trust_code)
 
 
@@ -152,10 +168,32 @@ def _open(folder: RunFolder, which: Which, sources: Sequence[Any], trust_code: b
 
 
 def evaluate(
-    workdir: PathLike, which: Which, sources: Sequence[Any] = (), baselines: bool = False, *, trust_code: bool = False
+    workdir: PathLike,
+    step: Which = "latest",
+    sources: Sequence[Any] = (),
+    baselines: bool = False,
+    *,
+    trust_code: bool = False,
 ) -> Record:
-    """A run's metrics on its validation split, or on the data that `sources` name."""
-    folder = RunFolder(workdir)
+    """Measures a run on its whole validation split, or on other data.
+
+    Args:
+        workdir: whatever `load` takes.
+        step: "latest", "best", or the step of a checkpoint.
+        sources: a list of further layers for the run's config, as `load_config` takes them.
+        baselines: for a vision run, whether to also probe each rollout length, the pixels, and an untrained model.
+        trust_code: lets it run the code that is stored with the run.
+
+    Returns:
+        The metrics, as in a `valid` line of metrics.jsonl.
+
+    Example:
+        >>> evaluate("run", sources=[{"training.block_size": 32}])["loss"] > 0
+        True
+    """
+    folder, which = open_model(workdir), step
+    if not isinstance(sources, list | tuple):
+        raise Error(f"sources must be a list of configs, not a {type(sources).__name__}")
     if folder.identity().task == _CUSTOM:
         raise Error(f"{folder.path} was trained with a task of your own, which only your code can evaluate")
     config = configs.stored(folder, sources, trust_code)

@@ -49,7 +49,7 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
 
     from bdh.config import build
     from bdh.language.config import LanguageConfig
-    from bdh.language.task import LanguageTask
+    from bdh.language.task import NextTokenTask
     from bdh.language.text.corpus import Corpus
     from bdh.language.text.windows import TextWindows
     from bdh.language.tokenizers import ByteTokenizer
@@ -61,7 +61,7 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
     config = build(LanguageConfig, {"model": model, "training": {"batch_size": shape.rows, "block_size": shape.length}})
     text = _random_tokens(shape.rows * shape.length + 1)
     corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
-    task = LanguageTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
+    task = NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     program, batch = Program(task, config, devices), Share(task.train_data().batch(shape.rows)[0], shape.rows)
     state = program.initial_state()
 

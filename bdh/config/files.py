@@ -1,5 +1,6 @@
 """Finding and reading config files: Python, TOML and JSON."""
 
+import ast
 import codecs
 import json
 import os
@@ -22,6 +23,12 @@ def presets_folder() -> Path:
 def preset_names() -> list[str]:
     folder = presets_folder()
     return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.py"))
+
+
+def preset_summaries() -> dict[str, str]:
+    """The first line of each preset's docstring."""
+    sources = {name: (presets_folder() / f"{name}.py").read_bytes() for name in preset_names()}
+    return {name: (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0] for name, source in sources.items()}
 
 
 def locate(source: str | os.PathLike[str], group: str = "") -> Path:

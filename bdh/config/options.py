@@ -118,9 +118,16 @@ def unknown_key(key: str, schema: type, prefix: str = "") -> Error:
     """The error for a key that `schema` lacks, with the nearest one that it has."""
     known = [name for name, _, _ in walk(schema, prefix)]
     tables = sorted({name.rpartition(".")[0] for name in known} - {""})
-    misplaced = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key, misplaced or known + tables, n=1, cutoff=0)
-    return Error(f"unknown config key {key}; did you mean {nearest[0]}?")
+
+    def likeness(name: str) -> float:
+        """The last part counts most, since the right table is the harder thing to know."""
+        last, whole = (
+            difflib.SequenceMatcher(None, given.lower(), other).ratio()
+            for given, other in ((key.rpartition(".")[2], name.rpartition(".")[2]), (key, name))
+        )
+        return 3 * last + whole + (last == 1)
+
+    return Error(f"unknown config key {key}; did you mean {max(known + tables, key=likeness)}?")
 
 
 class HasTable(Protocol):

@@ -27,7 +27,7 @@ class LanguageConfig(RunConfig):
     generation: GenerationConfig = table(GenerationConfig, free=True)
 
     def validate(self) -> None:
-        if self.training.carry_state and (self.dataset.is_synthetic or self.dataset.answers_only):
+        if self.training.carry_state and (self.dataset.is_synthetic or self.dataset.has_answers):
             raise Error("training.carry_state is for running text; this dataset's rows hold whole examples")
 
     def product_dtype(self) -> jnp.dtype:

@@ -37,6 +37,6 @@ def open_rows(config: LanguageConfig, tokenizer: Tokenizer | None = None) -> Row
     if dataset.is_synthetic:
         return synthetic.Synthetic(dataset, training.block_size, tokenizer)
     corpus = prepare(dataset, tokenizer)
-    if dataset.answers_only:
+    if dataset.has_answers:
         return PackedDocuments(corpus, training.block_size)
     return TextWindows(corpus, training.block_size, training.carry_state)

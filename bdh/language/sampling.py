@@ -19,7 +19,7 @@ from bdh.language.model import TokenModel
 from bdh.language.reading import TextState
 from bdh.language.stepping import BURST, make_stepper
 from bdh.language.stopping import Stopper
-from bdh.language.tokenizers import Tokenizer
+from bdh.language.tokenizers import Decoder, Tokenizer
 from bdh.training.task import Variables
 
 _READ = 64  # prompt tokens a call; every prompt is cut and padded to this, so one program reads all
@@ -92,12 +92,13 @@ class Cursor(NamedTuple):
 
 
 class Sampler:
-    """Holds the compiled programs for one model."""
+    """Holds the compiled programs for one model. If it `ends`, a continuation stops at the tokenizer's end token."""
 
-    def __init__(self, model: TokenModel, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: TokenModel, tokenizer: Tokenizer, ends: bool = False) -> None:
         self._model, self._tokenizer, self._stepper = model, tokenizer, make_stepper(model)
         ids = np.arange(model.config.vocab_size or 256)
-        self._allowed = (ids < tokenizer.vocab_size) & ~np.isin(ids, tokenizer.unused)
+        self._end = tokenizer.end_token() if ends else None
+        self._allowed = (ids < tokenizer.vocab_size) & (~np.isin(ids, tokenizer.unused) | (ids == self._end))
         self._read = jax.jit(self._read_tokens, donate_argnums=1)
         self._burst = jax.jit(self._sample_tokens, donate_argnums=1, static_argnames="candidates")
 
@@ -219,11 +220,16 @@ class Sampler:
         stoppers = [Stopper(config.stop) for _ in prompts]
         for burst in self.tokens(variables, [self.after(start, ids) for ids in encoded], config, start, first_row):
             rows = zip(stoppers, decoders, burst.tolist(), strict=True)
-            yield [stopper.feed("".join(map(decoder, ids))) for stopper, decoder, ids in rows]
+            yield [self._text(*row) for row in rows]
             if all(stopper.stopped for stopper in stoppers):
                 return
-        if any(rests := [stopper.rest() for stopper in stoppers]):
+        if any(rests := [stopper.finish() for stopper in stoppers]):
             yield rests
+
+    def _text(self, stopper: Stopper, decoder: Decoder, ids: list[int]) -> str:
+        if self._end not in ids:
+            return stopper.feed("".join(map(decoder, ids)))
+        return stopper.feed("".join(map(decoder, ids[: ids.index(self._end)]))) + stopper.finish()
 
     def generate(
         self, variables: Variables, prompts: Sequence[str], config: GenerationConfig, start: TextState | None = None

@@ -24,6 +24,7 @@ class Stopper:
         self._held = ""
         return text
 
-    def rest(self) -> str:
+    def finish(self) -> str:
         """What was held back, when no more text will come."""
-        return self._held[: min((self._held.index(stop) for stop in self._stops if stop in self._held), default=None)]
+        held, self._held, self.stopped = self._held, "", True
+        return held[: min((held.index(stop) for stop in self._stops if stop in held), default=None)]

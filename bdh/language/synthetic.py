@@ -112,4 +112,4 @@ class Synthetic:
         return grain.MapDataset.range(1).repeat().map_with_index(lambda index, _: example(index))
 
     def validation(self, rows: int) -> grain.MapDataset:
-        return grain.MapDataset.range(_VALIDATION).map(self._examples(2, 0))
+        return grain.MapDataset.range(self._config.max_records or _VALIDATION).map(self._examples(2, 0))

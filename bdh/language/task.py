@@ -37,7 +37,7 @@ def _density(sown: Variables, mask: Array | None) -> dict[str, Array]:
     return {"x_density": x, "y_density": y}
 
 
-class LanguageTask(Task):
+class NextTokenTask(Task):
     unit = "tokens"
     _undeclared_role = "default"
     _fits_itself_to_memory = _draws_on_device = True
@@ -48,10 +48,10 @@ class LanguageTask(Task):
         if (config.model.vocab_size or needed) < needed:
             raise Error(f"model.vocab_size ({config.model.vocab_size}) is below the tokenizer's {needed}; unset it")
         self.config, self.data = config, data
-        if config.dataset.is_synthetic or config.dataset.answers_only:
+        if config.dataset.is_synthetic or config.dataset.has_answers:
             self.unit = "answer tokens"
         self.model = make_model(config.model, config.model.vocab_size or needed, length)
-        self.width = config.model.n_embd
+        self.width, self._tokens_a_row = config.model.n_embd, length
         self.neuron_groups = sharding.neuron_groups(config.model) if config.model.type == "bdh" else 1
         if (config.runtime.mesh.neuron or 1) > 1:
             refuse_variant(self.model, sharding.NEURON_SHARDING, **sharding.SPLITS_BY_NEURON)
@@ -119,7 +119,7 @@ class LanguageTask(Task):
 
     @functools.cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.model, self.data.tokenizer)
+        return Sampler(self.model, self.data.tokenizer, self.config.dataset.marks_ends)
 
     def _has_artifacts(self, final: bool) -> bool:
         return final and self.config.generation.max_tokens != 0 and not self.config.dataset.is_synthetic

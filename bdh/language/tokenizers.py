@@ -23,6 +23,8 @@ from bdh.storage.download import model_file
 
 logger = logging.getLogger(__name__)
 
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
 Decoder = Callable[[int], str]
 TokenIds = Integer[np.ndarray, " T"]
 
@@ -73,6 +75,10 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def to_json(self) -> str: ...
+
+    @abc.abstractmethod
+    def end_token(self) -> int:
+        """The id that ends a document or an answer, where the data marks those."""
 
     def encode(self, text: str) -> TokenIds:
         return self.encode_pieces([text])[0].astype(np.int32)
@@ -140,6 +146,9 @@ class CharTokenizer(Tokenizer):
     def byte_lengths(self) -> Int[np.ndarray, " V"]:
         return np.array([len(char.encode("utf-8", "surrogatepass")) for char in self.chars])
 
+    def end_token(self) -> int:
+        return self.eos
+
     def to_json(self) -> str:
         return json.dumps({name: getattr(self, name) for name in ("chars", "bos", "eos", "pad", "unk")}, indent=2)
 
@@ -164,6 +173,10 @@ class ByteTokenizer(Tokenizer):
 
     def byte_lengths(self) -> Int[np.ndarray, " V"]:
         return (np.arange(self.vocab_size) < 256).astype(int)
+
+    def end_token(self) -> int:
+        """Without special tokens, a byte that UTF-8 never has, so that any byte model can be fine-tuned."""
+        return 257 if self.unused else 0xFF
 
     def to_json(self) -> str:
         return json.dumps({"type": "byte", "add_special_tokens": bool(self.unused)}, indent=2)
@@ -200,6 +213,9 @@ class SubwordTokenizer(Tokenizer):
 
     def byte_lengths(self) -> Int[np.ndarray, " V"]:
         return np.array([len(spelling) for spelling in self._bytes])
+
+    def end_token(self) -> int:
+        return self._inner.eos_id()
 
     def to_json(self) -> str:
         return json.dumps({"type": "subword", "sentencepiece": base64.b64encode(self._model).decode()})
@@ -242,6 +258,13 @@ class PretrainedTokenizer(Tokenizer):
             spelled = re.sub(r"^<0x[0-9A-F]{2}>$", "?", token).replace("▁", " ")
             lengths[index] = len(token) if byte_level else len(spelled.encode())
         return lengths
+
+    def end_token(self) -> int:
+        vocabulary = self._inner.get_vocab()
+        for name in _END_TOKENS:
+            if name in vocabulary:
+                return vocabulary[name]
+        raise Error(f"this tokenizer has no token to end a document with, such as {', '.join(_END_TOKENS)}")
 
     def to_json(self) -> str:
         return json.dumps({"type": "pretrained", "tokenizer": self._definition})

@@ -40,7 +40,8 @@ class LanguageModel:
         self.model = make_model(config.model, vocab_size, config.training.block_size)
         self.variables, self.tokenizer, self.step = jax.device_put(variables), tokenizer, step
         self._defaults = config.generation
-        self._sampler, self._scorer = Sampler(self.model, tokenizer), Scorer(self.model, tokenizer)
+        self._sampler = Sampler(self.model, tokenizer, config.dataset.marks_ends)
+        self._scorer = Scorer(self.model, tokenizer)
 
     @functools.cached_property
     def _digest(self) -> str:

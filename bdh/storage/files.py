@@ -2,8 +2,11 @@
 
 import contextlib
 import errno
+import filecmp
 import hashlib
+import itertools
 import json
+import logging
 import os
 import shutil
 import sys
@@ -19,6 +22,8 @@ from bdh.errors import Error
 
 if sys.platform != "win32":
     import fcntl
+
+logger = logging.getLogger(__name__)
 
 _STRAYS = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _REWRITE_SECONDS = 1.0  # a bucket throttles faster writes to one object
@@ -87,6 +92,26 @@ def staged(target: Path) -> Iterator[Path]:
                 os.replace(draft, target)
         finally:
             _remove(draft)
+
+
+def move_aside(path: Path) -> None:
+    """To the first free name of name.old-1.suffix, name.old-2.suffix, …"""
+    names = (path.with_stem(f"{path.stem}.old-{number}") for number in itertools.count(1))
+    aside = next(name for name in names if not name.exists())
+    with writing(aside):
+        path.rename(aside)
+    logger.warning("%s existed, and is now %s", path, aside.name)
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """As `staged`, for a file that the user has named. Another one of that name is moved aside."""
+    if target.is_dir():
+        raise Error(f"{target} is a folder; name a file")
+    with staged(target) as draft:
+        yield draft
+        if target.exists() and not filecmp.cmp(draft, target, shallow=False):
+            move_aside(target)
 
 
 def _remove(path: Path) -> None:

@@ -10,6 +10,7 @@ import dataclasses
 import logging
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Literal, TypedDict, TypeVar
 
 import jax
@@ -59,7 +60,7 @@ class _Notes(TypedDict):
     progress: dict  # the fields of `Progress`
 
 
-def check_version(version: object, place: epath.Path) -> None:
+def check_version(version: object, place: epath.Path | Path) -> None:
     if version != FORMAT_VERSION:
         raise Error(f"{place} has format version {version}, but this bdh reads version {FORMAT_VERSION}; upgrade bdh")
 
@@ -183,9 +184,9 @@ def _reporting_failure(folder: epath.Path) -> Iterator[None]:
         ) from error
 
 
-def save_variables(folder: epath.Path, variables: Variables) -> None:
-    """A checkpoint at step 0 without training state, for weights that come from elsewhere."""
-    response = _start_saving(folder, {"variables": _flatten(variables)}, Progress())
+def save_variables(folder: epath.Path, variables: Variables, step: int = 0) -> None:
+    """A checkpoint without training state, for weights that come from elsewhere."""
+    response = _start_saving(folder, {"variables": _flatten(variables)}, Progress(step))
     with _reporting_failure(folder):
         response.result()
 

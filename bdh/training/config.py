@@ -19,7 +19,9 @@ class TrainingConfig(Options):
     max_iters: int = option(1000, "Steps to train for. Setting it clears epochs.", POSITIVE, clears="epochs")
     epochs: int | None = option(None, "If set, decides the steps and the schedule's num_iters.", POSITIVE)
     grad_accum_steps: int = option(1, "Micro-batches that batch_size is split into, at least.", POSITIVE)
-    init_from: str | None = option(None, "A run folder whose latest weights start this run.", free=True)
+    init_from: str | None = option(
+        None, "A run folder, an exported file or a hub repository whose weights start this run.", free=True
+    )
     log_frequency: int = option(50, "Steps between train lines in metrics.jsonl.", POSITIVE, free=True)
     eval_frequency: int = option(500, "Steps between validations; 0 leaves only the last.", NON_NEGATIVE, free=True)
     eval_batches: int | None = option(20, "Caps every validation but the last.", POSITIVE, free=True)
@@ -32,8 +34,14 @@ class TrainingConfig(Options):
     checkpoint_minutes: float = option(10.0, "The longest time between checkpoints.", POSITIVE, free=True)
     keep_checkpoints: int = option(3, "How many of the latest are kept, beside the best.", POSITIVE, free=True)
     keep_every: int | None = option(None, "Also keep those whose step is a multiple of this.", POSITIVE, free=True)
+    wandb_project: str | None = option(None, "Also logs to this project of Weights & Biases.", free=True)
+    profile_steps: tuple[int, ...] = option(
+        (), "The first and the last step to profile, into the run's profile/ folder.", POSITIVE, free=True
+    )
 
     def validate(self) -> None:
+        if len(self.profile_steps) > 2 or sorted(self.profile_steps) != list(self.profile_steps):
+            raise Error("training.profile_steps takes a first step and a last one, such as 10,15")
         if self.batch_size % self.grad_accum_steps:
             raise Error(
                 f"training.grad_accum_steps ({self.grad_accum_steps}) must divide "

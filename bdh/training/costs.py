@@ -23,7 +23,7 @@ _order = itertools.count()
 
 
 class Cost(NamedTuple):
-    flops: int  # of matrix products, with recomputation
+    flops: int  # of matrix products and convolutions, with recomputation
     work_bytes: int  # at the peak, beside the arguments
 
 
@@ -71,6 +71,14 @@ def _results(equation: core.JaxprEqn, operands: list[_Value], rounded: dict[_Val
             for each, own in zip(outputs, body.outvars, strict=True)
         ]
         return [_Value(0 if kept else size, "result", [loop]) for size, kept in zip(sizes, in_place, strict=True)]
+    if name == "shard_map":
+        inner, mesh = cost_of(_body(equation)), equation.params["mesh"]
+        devices = math.prod(mesh.shape.values())
+        whole = _Value(0, "scan", operands, Cost(inner.flops * devices, inner.work_bytes))
+        return [_Value(size, "result", [whole]) for size in sizes]
+    if name == "conv_general_dilated":
+        kernel, features = _array(equation.invars[1]), equation.params["dimension_numbers"].rhs_spec[0]
+        return [_Value(sizes[0], name, operands, Cost(2 * outputs[0].size * kernel.size // kernel.shape[features], 0))]
     if name == "dot_general":
         (contracted, _), _ = equation.params["dimension_numbers"]
         depth = math.prod(_array(equation.invars[0]).shape[axis] for axis in contracted)

@@ -16,6 +16,7 @@ from bdh.training import batches
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.events import Artifacts, EpochEnd, Event, Item
 from bdh.training.processors import BackgroundProcessor, Processor
+from bdh.training.profiling import Profiler
 from bdh.training.program import Program
 from bdh.training.signals import StopRequest
 from bdh.training.step import Metrics, TrainState
@@ -53,6 +54,7 @@ class Loop:
     events: BackgroundProcessor
     checkpointer: Checkpointer
     stop: StopRequest
+    profiler: Profiler
     waited: float = 0.0  # seconds spent waiting for batches
 
     def __post_init__(self) -> None:
@@ -69,7 +71,8 @@ class Loop:
             with batches.reading(batches.train_batches(stream, size, steps, program.own_rows)) as source:
                 timed = self._timed(source)
                 while group := list(itertools.islice(timed, self._steps_to_dispatch())):
-                    self._dispatch(group)
+                    with self.profiler.around(progress.step, len(group), self._await_steps):
+                        self._dispatch(group)
                     stopping, overdue = self._ask_hosts()
                     self._validate_and_save(stopping or overdue)
                     if self._done():
@@ -99,9 +102,10 @@ class Loop:
             began = time.monotonic()
 
     def _steps_to_dispatch(self) -> int:
-        """A dispatch ends where a validation or a checkpoint is due."""
+        """A dispatch ends where a validation or a checkpoint is due, and where a profile starts or stops."""
         frequencies = (self._options.eval_frequency, self._options.checkpoint_frequency, self._options.keep_every)
         until = [frequency - self.progress.step % frequency for frequency in frequencies if frequency]
+        until += [edge - self.progress.step for edge in self.profiler.edges if edge > self.progress.step]
         return min([self.program.steps_per_dispatch, *until])
 
     def _dispatch(self, group: list[batches.Share]) -> None:

@@ -145,6 +145,13 @@ class Program:
             int(_PACKING * cost.work_bytes) // self._axes["neuron"],
         )
 
+    def step_costs(self) -> dict[str, int]:
+        """What a step consumes, and its FLOPs on all devices. The first step then finds its trace made."""
+        rows, length = self.config.training.batch_size, self.task._tokens_a_row
+        with jax.set_mesh(self.mesh), jax.disable_jit(False):
+            flops = costs.cost_of(self.step.trace(*self.abstract_arguments()).jaxpr.jaxpr).flops
+        return {**({"tokens": rows * length} if length else {"examples": rows}), "flops": flops}
+
     def _automatic_steps(self) -> int:
         if self._chip.platform == "cpu" or self.parameter_count > _SMALL_MODEL or not self.config.runtime.jit:
             return 1

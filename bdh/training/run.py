@@ -11,18 +11,23 @@ import numpy as np
 from etils import epath
 
 from bdh import hosts, runtime
+from bdh.config import to_dict
 from bdh.errors import Error
-from bdh.training import checkpoints
+from bdh.training import checkpoints, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.events import End, Record, Sink, Start
 from bdh.training.loop import Loop, validation_events
 from bdh.training.loss_scaling import LossScale
+from bdh.training.native import open_model
 from bdh.training.optimizer import make_schedule
 from bdh.training.processors import BackgroundProcessor, Processor
+from bdh.training.profiling import Profiler
 from bdh.training.program import Program
 from bdh.training.run_folder import Identity, RunFolder
 from bdh.training.signals import deferred_signals
+from bdh.training.sinks import wandb
 from bdh.training.sinks.console import ProgressSink, SummarySink
+from bdh.training.sinks.costs import CostsSink
 from bdh.training.sinks.files import ArtifactSink, JsonLinesSink, TensorBoardSink
 from bdh.training.sinks.plots import CurvesSink
 from bdh.training.step import TrainState
@@ -51,13 +56,12 @@ class Run:
         return {record["split"]: record for record in self.history}
 
 
-def train(
-    program: Program, folder: RunFolder | None, task_kind: str, detail: str, sinks: Sequence[Sink], presets: int
-) -> Run:
-    """Starts or resumes a run. `detail` joins the first log line, and `presets` is their edition."""
+def train(program: Program, folder: RunFolder | None, identity: Identity, detail: str, sinks: Sequence[Sink]) -> Run:
+    """Starts or resumes a run. `detail` joins the first log line."""
     config, task, options = program.config, program.task, program.config.training
-    identity = Identity(task_kind, task.fingerprint(), program.total_steps, presets=presets)
     # All that can refuse a new run comes before its folder is made.
+    if options.wandb_project:
+        wandb.library()
     inherited = None if folder and folder.has_checkpoint() else _inherited_variables(program)
     home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))
     with contextlib.ExitStack() as claim, program.explaining_memory():
@@ -71,6 +75,9 @@ def train(
         def prepare() -> None:
             home.describe(config, identity, task.files())
             home.rewind(progress.step)
+            if progress.step < program.total_steps:
+                device = f"{runtime.describe(program.mesh)}, {config.product_dtype()}"
+                home.note_start(provenance.describe(progress.step, device, program.parameter_count))
 
         hosts.on_leader(admit)
         checkpointer = Checkpointer(home.checkpoints, options.keep_checkpoints, options.keep_every)
@@ -79,22 +86,27 @@ def train(
         if hosts.anyone(not (home.path / "run.json").exists()):
             raise Error(f"not every process sees {home.path}; choose a --workdir on a shared file system or a bucket")
 
-        everyone = [*_standard_sinks(home), *sinks] if hosts.is_leader() else []
+        everyone = [*_standard_sinks(home, program, progress.step), *sinks] if hosts.is_leader() else []
         processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
         description = f"{runtime.describe(program.mesh)}, {detail}, {program.parameter_count:,} parameters"
         start = Start(f"{description}; run folder {home.path}", progress.step, program.total_steps, task.unit)
-        state = _supervise(program, state, progress, checkpointer, processor, start)
+        profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, program.total_steps)
+        state = _supervise(program, state, progress, checkpointer, processor, profiler, start)
         return Run(home.path, state, hosts.on_leader(home.history))
 
 
-def _standard_sinks(folder: RunFolder) -> list[Sink]:
-    history = folder.history()
+def _standard_sinks(folder: RunFolder, program: Program, step: int) -> list[Sink]:
+    history, project, more = folder.history(), program.config.training.wandb_project, list[Sink]()
+    if step < program.total_steps:
+        more.append(CostsSink(folder.costs, program.step_costs(), [None, *folder.lines(folder.costs)][-1]))
+        more += [wandb.WandbSink(project, folder, to_dict(program.config))] if project else []
     return [
         ProgressSink(),
         JsonLinesSink(folder.metrics),
         ArtifactSink(folder.path / "samples"),
         TensorBoardSink(folder.path),
         CurvesSink(folder.path / "curves.png", history),
+        *more,
         SummarySink(folder.path, history),
     ]
 
@@ -105,15 +117,17 @@ def _supervise(
     progress: Progress,
     checkpointer: Checkpointer,
     processor: Processor,
+    profiler: Profiler,
     start: Start,
 ) -> TrainState:
     """Runs the loop, and however it ends, lands the last checkpoint and closes the sinks."""
     began, reason = time.monotonic(), "failed"
     with deferred_signals() as stop, contextlib.ExitStack() as cleanup:
         events = BackgroundProcessor(processor)
-        loop = Loop(program, state, progress, events, checkpointer, stop)
+        loop = Loop(program, state, progress, events, checkpointer, stop, profiler)
         cleanup.callback(lambda: events.close(End(progress.step, reason, loop.waited / (time.monotonic() - began))))
         cleanup.callback(checkpointer.wait)
+        cleanup.callback(profiler.stop)
         events.emit(start)
         outcome = loop.run()
         checkpointer.wait()
@@ -125,7 +139,7 @@ def _inherited_variables(program: Program) -> Variables | None:
     source = program.config.training.init_from
     if source is None:
         return None
-    folder = RunFolder(source)
+    folder = open_model(source)
     folder.identity()
     stored, _ = checkpoints.load_variables(folder.checkpoints, "latest")
     fitted = checkpoints.fit_variables(stored, program.abstract_state.variables, f"training.init_from ({source})")

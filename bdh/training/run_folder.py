@@ -36,6 +36,7 @@ class Identity:
     total_steps: int
     format_version: int = checkpoints.FORMAT_VERSION
     presets: int = 1  # their edition when the run began
+    subclass: str = ""  # the name of the user's subclass of the language task
 
 
 class RunFolder:
@@ -47,6 +48,8 @@ class RunFolder:
         self.path = epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())  # absolute, for Orbax
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.costs = self.path / "costs.jsonl"
+        self.starts = self.path / "starts.jsonl"
 
     @classmethod
     def fresh(cls, kind: str) -> "RunFolder":
@@ -120,8 +123,10 @@ class RunFolder:
         if not self.has_checkpoint():
             return
         stored = self.identity()
-        if stored.task != identity.task:
-            raise self._refusal(f"its task was {stored.task}, is {identity.task}")
+        if (stored.task, stored.subclass) != (identity.task, identity.subclass):
+            raise self._refusal(
+                f"its task was {stored.subclass or stored.task}, is {identity.subclass or identity.task}"
+            )
         if stored.data != identity.data:
             raise self._refusal("the content of the dataset or its vocabulary has changed")
         if identity.total_steps < stored.total_steps:
@@ -158,16 +163,25 @@ class RunFolder:
             draft.unlink(missing_ok=True)
 
     def history(self) -> list[Record]:
-        """The lines of metrics.jsonl, without any that a crash tore."""
+        return [record for record in self.lines(self.metrics) if "split" in record]
+
+    def lines(self, path: epath.Path) -> list[Record]:
+        """Those of one of its .jsonl files, without any that a crash tore."""
         records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+        for line in path.read_bytes().splitlines() if path.exists() else []:
             with contextlib.suppress(ValueError):
                 record = json.loads(line)
-                if isinstance(record, dict) and {"step", "split"} <= record.keys():
+                if isinstance(record, dict) and "step" in record:
                     records.append(record)
         return records
 
     def rewind(self, step: int) -> None:
         """Drops the lines that were written after a checkpoint, since they are about to be written again."""
-        kept = [record for record in self.history() if record["step"] <= step]
-        write_atomically(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        for path in (self.metrics, *[self.costs] * self.costs.exists()):
+            self._write_lines(path, [record for record in self.lines(path) if record["step"] <= step])
+
+    def note_start(self, record: Record) -> None:
+        self._write_lines(self.starts, [*self.lines(self.starts), record])
+
+    def _write_lines(self, path: epath.Path, records: list[Record]) -> None:
+        write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))

@@ -14,6 +14,7 @@ from bdh.config.code import Reference
 from bdh.config.layers import Layer, flatten, nest
 from bdh.config.options import code_keys
 from bdh.errors import Error
+from bdh.storage.files import digest
 
 T = TypeVar("T", bound=Options)
 
@@ -47,6 +48,12 @@ def files(config: Options) -> dict[str, bytes]:
     """The copies to keep, by their place in the run folder."""
     parts = {key: part for key, part in _own_parts(config).items() if isinstance(part, Reference)}
     return {_place(key, part): part.content for key, part in parts.items() if part.content is not None}
+
+
+def digest_of(folder: epath.Path) -> str | None:
+    """Of all the code that a run keeps."""
+    copies = sorted(folder.glob("code/*/*.py"))
+    return digest([copy.read_bytes().splitlines() for copy in copies])[:6] if copies else None
 
 
 def named(values: Layer, schema: type) -> dict[str, str]:

@@ -108,6 +108,7 @@ class Task(abc.ABC):
     _undeclared_role: roles.Role | None = None  # None goes by the names of the layer's matrices
     _fits_itself_to_memory = False  # whether an accelerator's micro-batches are sized by an estimate
     _draws_on_device = False  # whether `artifacts` takes device arrays
+    _tokens_a_row: int | None = None  # of a language task
     _size_options: tuple[str, ...] = ()  # the config keys that decide how much memory a row needs
 
     @abc.abstractmethod

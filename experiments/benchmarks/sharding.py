@@ -14,7 +14,7 @@ import numpy as np
 import bdh
 from bdh.config import build
 from bdh.language.config import LanguageConfig
-from bdh.language.task import LanguageTask
+from bdh.language.task import NextTokenTask
 from bdh.language.text.corpus import Corpus
 from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import ByteTokenizer
@@ -29,7 +29,7 @@ def compiled_step(*sources: Any) -> Any:
     config = build(LanguageConfig, bdh.load_config(*sources).to_dict())
     text = np.zeros(config.training.batch_size * config.training.block_size + 1, int)
     corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
-    task = LanguageTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
+    task = NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     program = Program(task, config, jax.devices())
     with jax.set_mesh(program.mesh):
         return program.step.lower(*program.abstract_arguments()).compile()

@@ -16,7 +16,7 @@ from bdh import runtime
 from bdh.config import build
 from bdh.language.config import LanguageConfig
 from bdh.language.data import open_rows
-from bdh.language.task import LanguageTask
+from bdh.language.task import NextTokenTask
 from bdh.training.batches import Share
 from bdh.training.program import Program
 
@@ -50,7 +50,7 @@ def overheads(folder: Path) -> list[float]:
     training = {"max_iters": 2 * STEPS, "log_frequency": 10, "checkpoint_frequency": STEPS, "eval_frequency": 0}
     options = bdh.load_config({"training": training, "generation.max_tokens": 0, "dataset.train_split_ratio": 0.999})
     config = build(LanguageConfig, options.to_dict())
-    task, rows = LanguageTask(config, open_rows(config)), config.training.batch_size
+    task, rows = NextTokenTask(config, open_rows(config)), config.training.batch_size
     program, batch = Program(task, config, runtime.start(config.runtime)), Share(task.train_data().batch(rows)[0], rows)
     state, ratios = jax.block_until_ready(program.train(program.initial_state(), batch)[0]), []
     for turn in range(TURNS):

@@ -8,25 +8,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import bdh
 
 _CPU = {
-    "dataset.tokenizer.type": "byte",
-    "model": {"rotary_embedding": "rope_alibi", "alibi_slopes": [0.7, 0.25, 0.06, 0.015]},
-    "training": {"block_size": 128, "batch_size": 12, "max_iters": 2000, "carry_state": True, "eval_frequency": 500},
-    "optimizer": {"type": "muon", "learning_rate": 6e-3},
-    "generation.prompt": "<F:en>A dog runs on the beach.<T:de>",
-}
-_TEST = {
-    "model": {"n_layer": 2, "n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 2, "alibi_slopes": [0.3, 0.05]},
-    "training": {"block_size": 16, "batch_size": 4, "max_iters": 160},
-    "optimizer": {"type": "adamw", "learning_rate": 0.02, "lr_schedule": {"warmup_steps": 2}},
-    "runtime.mesh": {"data": 1, "neuron": 1},
+    "dataset.tokenizer.type": "subword",
+    "model": {"rotary_embedding": "rope_alibi", "alibi_slopes": [1.0, 0.4, 0.02, 0.0]},
+    "training": {"block_size": 256, "batch_size": 8, "max_iters": 500, "eval_frequency": 0},
+    "optimizer": {"type": "muon", "learning_rate": 1.2e-2, "lr_schedule": {"warmup_steps": 50}},
     "generation.max_tokens": 0,
 }
+_TEST = {
+    "dataset.tokenizer.type": "byte",
+    "model": {"n_layer": 2, "n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 2, "alibi_slopes": [0.3, 0.05]},
+    "training": {"block_size": 64, "batch_size": 4, "max_iters": 160},
+    "optimizer": {"type": "adamw", "learning_rate": 0.02, "lr_schedule": {"warmup_steps": 2}},
+    "runtime.mesh": {"data": 1, "neuron": 1},
+}
 SIZES = {"test": [_CPU, _TEST], "cpu": [_CPU], "paper": ["paper"]}
+LAYERS = {
+    "paper": {"model": {"shifted_heads": 0, "memory_span": None}},
+    "variant": {"model": {"shifted_heads": 1, "memory_span": None, "share_weights": False}},
+}
+LANGUAGES = ["en", "de", "fr", "cs"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Lab:
     """Runs live in `out`, so that scripts share them, and a script that is stopped resumes."""
 
     size: str
+    layer: str
+    seed: int
     data: Path
     out: Path
 
@@ -41,20 +46,33 @@ class Lab:
     def from_flags(cls, description: str | None) -> "Lab":
         parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         parser.add_argument("--size", choices=list(SIZES), default="cpu", help="test only shows that the script runs")
+        parser.add_argument("--layer", choices=list(LAYERS), default="paper", help="variant: shifted keys, unshared")
+        parser.add_argument("--seed", type=int, default=0)
         parser.add_argument("--data", type=Path, default="multi30k", help="has train.en.gz, val.en.gz, train.de.gz, …")
-        parser.add_argument("--out", type=Path, help="for runs and results; runs/paper-SIZE by default")
+        parser.add_argument("--out", type=Path, help="for runs and results; runs/SIZE-LAYER-SEED by default")
         flags = parser.parse_args()
-        return cls(flags.size, flags.data, flags.out or Path("runs", f"paper-{flags.size}"))
+        out = flags.out or Path("runs", f"{flags.size}-{flags.layer}-{flags.seed}")
+        return cls(flags.size, flags.layer, flags.seed, flags.data, out)
+
+    def sources(self) -> list[Any]:
+        """The config but for its data."""
+        return [*SIZES[self.size], LAYERS[self.layer], {"seed": self.seed}]
 
     def config(self, language: str, *changes: dict[str, Any]) -> Any:
-        """For a model of English to and from `language`."""
+        """For a model of English to and from `language`. The paper's own size reads one stream of bytes."""
         dataset = {
             "type": "parallel",
             "path": str(self.data / "train.{language}.gz"),
             "validation_files": [str(self.data / "val.{language}.gz")],
             "languages": ["en", language],
+            "answers_only": self.size != "paper",
         }
-        return bdh.load_config(*SIZES[self.size], {"dataset": dataset}, *changes)
+        if self.size == "cpu":  # one vocabulary for all languages, so that models of different ones can be merged
+            dataset["tokenizer.vocab_path"] = str(vocabulary := self.out.resolve() / "vocab.json")
+            if not vocabulary.exists():
+                everything = {"dataset": {**dataset, "languages": LANGUAGES}}
+                bdh.LanguageTask(bdh.load_config(*self.sources(), everything))  # which learns and writes it
+        return bdh.load_config(*self.sources(), {"dataset": dataset}, *changes)
 
     def translator(self, name: str = "base", language: str = "de", changes: dict[str, Any] | None = None) -> Any:
         return bdh.load(bdh.train(self.config(language, changes or {}), self.out / name).workdir)
@@ -68,9 +86,8 @@ class Lab:
         sources, targets = (self.sentences("val", language)[:300] for language in (source, target))
         if mismatched:
             sources = sources[1:] + sources[:1]
-        pieces = stream(source, sources, target, targets)
-        counted = np.concatenate([np.full(len(piece.encode()), index % 2 == 1) for index, piece in enumerate(pieces)])
-        return round(float(lm.score("".join(pieces)).losses[counted[1:]].mean()), 3)
+        nats = sum(score.losses.sum() for score in lm.score(targets, prompts(source, sources, target)))
+        return round(float(nats) / len("".join(targets).encode()), 3)
 
     def publish(self, name: str, results: Any, figure: Any = None) -> None:
         text = json.dumps(results, indent=2)
@@ -80,7 +97,6 @@ class Lab:
         print(text)
 
 
-def stream(source: str, sources: Sequence[str], target: str, targets: Sequence[str]) -> list[str]:
-    """The text of the `parallel` data set in one direction: a prompt, its translation, the next prompt, …"""
-    pairs = zip(sources, targets, strict=True)
-    return [piece for given, wanted in pairs for piece in (f"<F:{source}>{given}<T:{target}>", wanted)]
+def prompts(source: str, sentences: Sequence[str], target: str) -> list[str]:
+    """As the `parallel` data set writes them."""
+    return [f"<F:{source}>{sentence}<T:{target}>" for sentence in sentences]

@@ -1,12 +1,12 @@
 """Section 7.1: tune two clones of an English–German model on French and on Czech, and join them without training."""
 
-from common import SIZES, Lab
+from common import Lab
 
 import bdh
 
 lab = Lab.from_flags(__doc__)
 models = {"base (de)": lab.translator()}
-steps = bdh.load_config(*SIZES[lab.size]).training.max_iters // 2
+steps = bdh.load_config(*lab.sources()).training.max_iters // 2
 for language in ("fr", "cs"):
     changes = {"training.init_from": str(lab.out / "base"), "training.max_iters": steps}
     models[f"clone ({language})"] = lab.translator(f"clone-{language}", language, changes)

@@ -6,7 +6,7 @@ The text is a fixed warm-up of 13 letters, then a random word of 8 letters said 
 import string
 
 import numpy as np
-from common import SIZES, Lab
+from common import Lab
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -16,7 +16,11 @@ WARM_UP, WORD, TIMES = "hatchlingwake", 8, 8
 PERIOD = len(WARM_UP) + WORD * TIMES
 PHASES = {"warm-up": slice(0, 13), "memorizing": slice(13, 21), "repeating": slice(29, PERIOD)}
 ROUNDS = {"test": 20, "cpu": 20_000, "paper": 1_000_000}
-CHANGES = {"test": {}, "cpu": {"training.max_iters": 600}, "paper": {"model.n_layer": 4, "training.max_iters": 2000}}
+CHANGES = {
+    "test": {"training.block_size": 16},
+    "cpu": {"training": {"block_size": 128, "max_iters": 400}},
+    "paper": {"model.n_layer": 4, "training.max_iters": 2000},
+}
 
 
 def rounds(count: int, seed: int) -> str:
@@ -27,8 +31,8 @@ def rounds(count: int, seed: int) -> str:
 lab = Lab.from_flags(__doc__)
 lab.out.mkdir(parents=True, exist_ok=True)
 (lab.out / "words.txt").write_text(rounds(ROUNDS[lab.size], seed=0))
-dataset = {"type": "files", "path": str(lab.out / "words.txt"), "train_split_ratio": 0.99}
-config = bdh.load_config(*SIZES[lab.size], {"dataset": dataset, "generation.prompt": WARM_UP}, CHANGES[lab.size])
+dataset = {"type": "files", "path": str(lab.out / "words.txt"), "train_split_ratio": 0.99, "tokenizer.type": "byte"}
+config = bdh.load_config(*lab.sources(), {"dataset": dataset, "training.carry_state": True}, CHANGES[lab.size])
 reading = bdh.analysis.read(bdh.load(bdh.train(config, lab.out / "surprise").workdir), rounds(65, seed=1))
 
 # The first round has no past, so it is left out.

@@ -50,9 +50,9 @@ def write_inputs():
         Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(path)
 
 
-def outputs(name):
-    opened = bdh.load(name)
-    if name == "custom":
+def outputs(place, name=None):
+    opened = bdh.load(place)
+    if (name or place) == "custom":
         return np.asarray(opened.variables["params"]["w"])
     return opened.score("7 dragons hatch").losses if hasattr(opened, "score") else opened.embed("images/val/a/6.png")
 

@@ -68,11 +68,23 @@ class DatasetConfig(Options):
     field_separator: str = option("\n", "Goes between those fields.", only=_RECORDS)
     template: str | None = option(None, "A record's text with {field} slots, in place of text_fields.", only=_RECORDS)
     max_records: int | None = option(
-        None, "Caps each split's records; in plain text, its lines.", POSITIVE, only=_LINES
+        None,
+        "Caps each split's records; in plain text, its lines. A generated task validates on this many, or 512.",
+        POSITIVE,
+        only=(*_LINES, *_SYNTHETIC),
     )
     target_language: str | None = option(None, "Translate only into this one of the languages.", only=("parallel",))
     answers_only: bool = option(
         False, "Rows hold whole documents, and the loss counts only their translations.", only=("parallel",)
+    )
+    answer_field: str | None = option(
+        None, "The loss counts only this field, which follows the record's text as a prompt.", only=_RECORDS
+    )
+    chat_field: str | None = option(
+        None, "A list of messages with role and content; the loss counts only the assistant's.", only=_RECORDS
+    )
+    end_token: bool = option(
+        False, "Ends each file or record with a token that sampling stops at, as answers and chats do.", only=_RECORDS
     )
     symbols: int | None = option(
         None,
@@ -91,7 +103,19 @@ class DatasetConfig(Options):
     def is_synthetic(self) -> bool:
         return self.type in _SYNTHETIC
 
+    @property
+    def has_answers(self) -> bool:
+        return self.answers_only or bool(self.answer_field or self.chat_field)
+
+    @property
+    def marks_ends(self) -> bool:
+        return self.end_token or bool(self.answer_field or self.chat_field)
+
     def validate(self) -> None:
+        if self.chat_field and (self.answer_field or self.template or self.text_fields):
+            raise Error("dataset.chat_field gives the whole text; unset dataset.answer_field, template and text_fields")
+        if self.marks_ends and self.encoding == "raw":
+            raise Error("dataset.encoding=raw may use every byte, which leaves none for an end token")
         if not self.pairs:
             raise Error("dataset.pairs needs at least one number")
         if self.is_synthetic and self.tokenizer != TokenizerConfig():

@@ -15,7 +15,7 @@ from bdh.errors import Error
 from bdh.json_types import Json
 from bdh.language.text import documents, parallel, sources, subwords
 from bdh.language.text.config import DatasetConfig
-from bdh.language.text.documents import ANSWER, FIRST, Piece
+from bdh.language.text.documents import ANSWER, END, FIRST, Piece
 from bdh.language.tokenizers import CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
 from bdh.storage.files import cache_entry, cache_folder, digest, stamp, write_atomically
 
@@ -130,6 +130,10 @@ def _write(folder: Path, source: sources.Source, tokenizer: Tokenizer, dtype: np
                     ids, lengths = tokenizer.encode_pieces(texts)
                 except UnicodeError as error:
                     raise Error(f"dataset.text is not valid Unicode: {error}") from error
+                if source.config.marks_ends:
+                    ended = np.bitwise_and(flags, END) > 0
+                    ids = np.insert(ids.astype(np.int32), np.cumsum(lengths)[ended], tokenizer.end_token())
+                    lengths = (lengths + ended).tolist()
                 if tokenizer.vocab_size - 1 > np.iinfo(dtype).max:
                     raise _TooNarrow
                 data = ids.astype(dtype, copy=False).data

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from bdh.errors import Error
+from bdh.language.text import chats
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.decoding import open_text
 from bdh.language.text.records import MAX_RECORD, read_rows
@@ -17,7 +18,7 @@ from bdh.language.text.records import MAX_RECORD, read_rows
 logger = logging.getLogger(__name__)
 
 Piece = tuple[str, int]  # text, and the sum of the flags that hold for it
-FIRST, ANSWER = 1, 2  # a document starts with it; it counts under dataset.answers_only
+FIRST, ANSWER, END = 1, 2, 4  # a document starts with it; it is an answer; the end token follows it
 
 _PIECE = 1 << 16  # characters
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
@@ -35,6 +36,50 @@ def text_pieces(text: str) -> Iterator[Piece]:
 
 def file_pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
     """The text of one split. `max_records` counts over all of its files."""
+    if config.has_answers:
+        documents = itertools.chain.from_iterable(_answered(path, config) for path in paths)
+        return itertools.chain.from_iterable(itertools.islice(documents, config.max_records))
+    return _with_ends(_running_text(paths, config)) if config.end_token else _running_text(paths, config)
+
+
+def _with_ends(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    for (text, flags), (_, following) in itertools.pairwise(itertools.chain(pieces, [("", FIRST)])):
+        yield text, flags | END * (following & FIRST)
+
+
+def _answered(path: Path, config: DatasetConfig) -> Iterator[list[Piece]]:
+    """A document for each record that has an answer."""
+    (fields, render), format, unanswered = _renderer(config), format_of(path, config), 0
+    if format == "text":
+        raise Error(f"{path} is plain text, which has no fields for answers or chats; give records, or dataset.format")
+    wanted = [config.chat_field] if config.chat_field else [*fields, str(config.answer_field)]
+    if not config.chat_field and config.answer_field in fields:
+        raise Error(f"the prompt holds dataset.answer_field ({config.answer_field}); it follows the prompt by itself")
+    for number, values in read_rows(path, format, config.encoding, wanted):
+        try:
+            if config.chat_field:
+                turns = chats.turns(values[0])
+            else:
+                *prompt, answer = map(_as_text, values)
+                turns = [(render(prompt) + config.field_separator * (config.template is None), answer)]
+            "".join(itertools.chain(*turns)).encode()
+        except ValueError as error:
+            raise _unusable(path, format, number, error) from error
+        if any(answer for _, answer in turns):
+            pieces = [piece for prompt, answer in turns for piece in ((prompt, 0), (answer, ANSWER | END))]
+            yield [(pieces[0][0] or "\n", FIRST), *pieces[1:]]
+        else:
+            unanswered += 1
+    if unanswered:
+        logger.warning("%s: skipped %d records without an answer", path, unanswered)
+
+
+def _unusable(path: Path, format: str, number: int, error: ValueError) -> Error:
+    place = f"{'row' if format == 'parquet' else 'line'} {number}"
+    return Error(f"{path}, {place}: the record is not usable text ({error}); mend or remove it")
+
+
+def _running_text(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
     left = config.max_records
     for path in paths:
         if left == 0:
@@ -115,8 +160,7 @@ def _records(path: Path, config: DatasetConfig) -> Iterator[Piece]:
                 if len(text) > MAX_RECORD:
                     raise ValueError(f"it is longer than the limit of {MAX_RECORD:,} characters")
             except ValueError as error:
-                place = f"{'row' if format == 'parquet' else 'line'} {number}"
-                raise Error(f"{path}, {place}: the record is not usable text ({error}); mend or remove it") from error
+                raise _unusable(path, format, number, error) from error
             if any(texts):
                 partial += None in values
                 yield text + "\n", True

@@ -17,7 +17,7 @@ from bdh.training.task import Artifact
 _FRAME_MILLISECONDS = 700
 
 
-class _LogSink(Sink):
+class LogSink(Sink):
     def __init__(self, path: epath.Path) -> None:
         self._log = Log(path, batched=is_remote(path))
 
@@ -28,12 +28,12 @@ class _LogSink(Sink):
         self._log.flush()
 
 
-class JsonLinesSink(_LogSink):
+class JsonLinesSink(LogSink):
     def on_record(self, record: Record) -> None:
         self._log.append(json.dumps(record, allow_nan=False).encode() + b"\n")
 
 
-def _pixels(values: np.ndarray) -> np.ndarray:
+def pixels(values: np.ndarray) -> np.ndarray:
     return np.round(np.clip(np.nan_to_num(np.asarray(values)), 0, 1) * 255).astype(np.uint8)
 
 
@@ -42,9 +42,9 @@ def _encode(value: Artifact) -> tuple[str, bytes]:
         return "txt", value.encode()
     data = io.BytesIO()
     if value.ndim == 3:
-        Image.fromarray(_pixels(value)).save(data, "PNG")
+        Image.fromarray(pixels(value)).save(data, "PNG")
         return "png", data.getvalue()
-    frames = _pixels(value)
+    frames = pixels(value)
     # One palette for all frames, chosen by coverage: the default gives small bright things the wrong colour.
     palette = Image.fromarray(np.concatenate(frames)).quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
     first, *rest = (Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
@@ -63,7 +63,7 @@ class ArtifactSink(Sink):
         write_atomically(self._folder / f"{name}-{step:07d}.{suffix}", data)
 
 
-class TensorBoardSink(_LogSink):
+class TensorBoardSink(LogSink):
     """Writes events directly. tensorboardX's writers hang on a full disk, and upload thrice in a row when closed."""
 
     def __init__(self, folder: epath.Path) -> None:
@@ -93,5 +93,5 @@ class TensorBoardSink(_LogSink):
         if isinstance(value, str):
             summary = self._summaries.text(name, "    " + value.replace("\n", "\n    "))  # a Markdown code block
         else:
-            summary = self._summaries.image(name, _pixels(value if value.ndim == 3 else value[-1]), dataformats="HWC")
+            summary = self._summaries.image(name, pixels(value if value.ndim == 3 else value[-1]), dataformats="HWC")
         self._write(step, summary=summary)

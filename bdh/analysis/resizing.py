@@ -1,0 +1,77 @@
+"""A trained model with more neurons, or with fewer."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from bdh.analysis import walk
+from bdh.core import positions
+from bdh.core.options import LayerOptions
+from bdh.core.roles import MATRICES
+from bdh.errors import Error
+from bdh.language.model import refuse_variant
+from bdh.language.trained import LanguageModel
+from bdh.training.task import Variables
+
+_NEURON_AXES = {"frequencies": 0, "logits": 1, **{name: each.neuron_axis for name, each in MATRICES.items()}}
+_FAINT = 1e-3  # a new neuron's x, beside a fresh model's. It enters the scores squared.
+
+
+def check_resizable(lm: LanguageModel, what: str, *activations: str) -> None:
+    """A neuron whose x is 0 must have no effect."""
+    free = dict.fromkeys(("decay", "share_weights", "shifted_heads"))
+    schemes = ("rope", "alibi", "rope_alibi")  # under PoPE a silent neuron has a key all the same
+    model = walk.bdh_model(lm)
+    refuse_variant(model, what, rotary_embedding=schemes, memory=("hebbian", "delta"), activation=activations, **free)
+
+
+def _along_neurons(variables: Variables, change: Callable[[str, np.ndarray, int], np.ndarray]) -> Variables:
+    def visit(path: tuple[jax.tree_util.DictKey, ...], leaf: np.ndarray) -> np.ndarray:
+        axis = _NEURON_AXES.get(name := str(path[-1].key))
+        return leaf if axis is None else np.asarray(change(name, leaf, axis), leaf.dtype)
+
+    return jax.tree.map_with_path(visit, jax.device_get(variables))
+
+
+def grown(lm: LanguageModel, after: LayerOptions, seed: int) -> Variables:
+    """New neurons come last in each head. They write nothing and fire faintly: silent, they would have no gradient."""
+    check_resizable(lm, "growing", "relu", "gelu", "identity")
+    before, rng = lm.model.config, np.random.default_rng(seed)
+    if before.relu_threshold:
+        raise Error("growing cannot serve model.relu_threshold: a new neuron would never fire, or change the logits")
+    added = after.neurons - before.neurons
+
+    def extend(name: str, leaf: np.ndarray, axis: int) -> np.ndarray:
+        shape = (*leaf.shape[:axis], leaf.shape[axis] * added // before.neurons, *leaf.shape[axis + 1 :])
+        if name == "frequencies":
+            new = np.asarray(positions.default_frequencies(before.scheme, added))
+        elif name == "logits":  # of learned decay rates
+            new = np.broadcast_to(np.median(leaf, axis, keepdims=True), shape)
+        else:
+            new = 0.02 * {"encoder": _FAINT, "encoder_v": 1, "decoder": 0}[name] * rng.standard_normal(shape)
+        return np.concatenate([leaf, new], axis)
+
+    return _along_neurons(lm.variables, extend)
+
+
+def activity(lm: LanguageModel, text: str) -> Float[np.ndarray, "H units"]:
+    """Each neuron's summed x², or under RoPE each pair's. There all heads share a frequency, so they count as one."""
+    config = lm.model.config
+    total = sum(np.square(piece.x, dtype=float).sum((0, 1)) for piece in walk.pieces(lm, walk.token_ids(lm, text)))
+    units = np.reshape(total, (config.n_head, -1, config.scheme.neurons_a_frequency)).sum(-1)
+    return np.broadcast_to(units.sum(0), units.shape) if config.scheme.rotate else units
+
+
+def pruned(lm: LanguageModel, kept: Int[np.ndarray, "H units"]) -> Variables:
+    size = lm.model.config.scheme.neurons_a_frequency
+    neurons = (size * kept[..., None] + np.arange(size)).reshape(len(kept), -1)
+
+    def select(name: str, leaf: np.ndarray, axis: int) -> np.ndarray:
+        if name == "frequencies":
+            return leaf[neurons[0]]
+        by_head = zip(leaf, kept if name == "logits" else neurons, strict=True)
+        return np.stack([head.take(own, axis - 1) for head, own in by_head])
+
+    return _along_neurons(lm.variables, select)
