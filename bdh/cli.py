@@ -193,8 +193,12 @@ def _export(flags: argparse.Namespace) -> None:
     """Write a run as one safetensors file: for the official code, or whole."""
     from bdh.api import exchange
 
-    step, format = flags.step or "latest", (flags.format or "official").lower()
-    print(exchange.export_weights(flags.workdir, step, flags.output, format, trust_code=flags.trust_code))
+    format = (flags.format or "official").lower()
+    print(
+        exchange.export_weights(
+            flags.workdir, flags.step or "latest", flags.output, format, trust_code=flags.trust_code
+        )
+    )
 
 
 def _benchmark(flags: argparse.Namespace) -> None:

@@ -20,13 +20,13 @@ def get_config():
             "memory_span": 100,
             "shifted_heads": 1,
         },
-        "training": {"block_size": 256, "batch_size": 12, "max_iters": 300, "eval_frequency": 250},
+        "training": {"block_size": 256, "batch_size": 4, "max_iters": 700, "eval_frequency": 250},
         "optimizer": {
             "type": "muon",
-            "learning_rate": 8e-3,
+            "learning_rate": 6e-3,
             "b2": 0.99,
             "grad_clip_norm": 1.0,
-            "lr_schedule": {"type": "cosine", "warmup_steps": 20},
+            "lr_schedule": {"type": "cosine", "warmup_steps": 50},
         },
         "generation": {"prompt": "def ", "max_tokens": 400, "temperature": 0.8, "top_k": 20},
     }

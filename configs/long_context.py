@@ -11,5 +11,5 @@ def get_config():
         "dataset": {"train_split_ratio": 0.98},
         "model": {"mlp_internal_dim_multiplier": 6, "memory_span": 500, "shifted_heads": 2, "share_weights": False},
         "training": {"block_size": 1024, "batch_size": 2, "max_iters": 3000, "eval_frequency": 1000},
-        "optimizer": {"learning_rate": 8e-3, "lr_schedule": {"warmup_steps": 50}},
+        "optimizer": {"learning_rate": 8e-3},
     }

@@ -17,5 +17,5 @@ def get_config():
             "shifted_heads": 2,
         },
         "training": {"block_size": 64, "batch_size": 32, "max_iters": 500, "eval_frequency": 100},
-        "optimizer": {"type": "muon", "learning_rate": 6e-3, "lr_schedule": {"warmup_steps": 50}},
+        "optimizer": {"type": "muon", "learning_rate": 6e-3},
     }

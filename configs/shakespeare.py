@@ -9,6 +9,6 @@ def get_config():
         "dataset": {"type": "shakespeare"},
         "model": {"rotary_embedding": "rope_alibi"},
         "training": {"block_size": 64, "batch_size": 24, "max_iters": 1000},
-        "optimizer": {"type": "muon", "learning_rate": 6e-3, "lr_schedule": {"warmup_steps": 50}},
+        "optimizer": {"type": "muon", "learning_rate": 6e-3},
         "generation": {"prompt": "ROMEO:\n"},
     }

@@ -14,6 +14,6 @@ def get_config():
             "alibi_slopes": [1.0, 0.7, 0.4, 0.1],
         },
         "training": {"block_size": 256, "batch_size": 16, "max_iters": 2000},
-        "optimizer": {"type": "muon", "learning_rate": 6e-3, "lr_schedule": {"warmup_steps": 50}},
+        "optimizer": {"type": "muon", "learning_rate": 6e-3},
         "generation": {"prompt": "ROMEO:\n"},
     }

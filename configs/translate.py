@@ -20,7 +20,7 @@ def get_config():
         },
         "model": {"alibi_slopes": [1.0, 0.3, 0.02, 0.01], "shifted_heads": 2, "share_weights": False, "dropout": 0.1},
         "training": {"block_size": 256, "batch_size": 8, "max_iters": 1600, "eval_frequency": 500},
-        "optimizer": {"type": "muon", "learning_rate": 1.2e-2, "lr_schedule": {"warmup_steps": 50}},
+        "optimizer": {"type": "muon", "learning_rate": 1.2e-2},
         "generation": {
             "prompt": "<F:de>Ein Hund läuft am Strand.<T:en>",
             "max_tokens": 80,

@@ -18,9 +18,9 @@ MODELS = {
     "delta": {"model.shifted_heads": 0, "model.memory": "delta"},
     "gated": {"model.shifted_heads": 0, "model.decay": "gated"},
     "transformer": {"model.type": "transformer"},
-    "shifted": {},
-    "shifted+delta": {"model.memory": "delta"},
-    "shifted+gated": {"model.decay": "gated"},
+    "shifted": {"model.shifted_heads": 1},
+    "shifted+delta": {"model.shifted_heads": 1, "model.memory": "delta"},
+    "shifted+gated": {"model.shifted_heads": 1, "model.decay": "gated"},
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

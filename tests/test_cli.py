@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,18 @@ def test_the_scripts_train_and_generate(capsys):
         if record["split"] == "valid"
     )
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(best, rel=1e-6)
+
+
+def test_the_version_and_the_help(capsys):
+    assert main(["--version"]) == 0
+    assert (
+        capsys.readouterr().out == f"bdh {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
+    )
+    assert main(["--help"]) == 0
+    assert re.search(r"^  vision/mae +\w.+\.$", capsys.readouterr().out, re.MULTILINE)
+    assert main(["compare", "--help"]) == 0
+    own = capsys.readouterr().out
+    assert ("latex" in own, "--workdir" in own, "presets" in own) == (True, False, False)
 
 
 def test_build_vocab_writes_the_vocabulary_and_no_run():
@@ -71,7 +85,7 @@ def assert_refused(arguments, cause, capsys):
         ("--config.dataset.type=files --config.dataset.path=absent.txt", "absent.txt does not exist"),
         ("--config.dataset.type=text --config.dataset.text=brief", "shorter than a block"),
         ("--config.training.init_from=absent", "training.init_from"),
-        ("--config.runtime.mesh.data=5", "runtime.mesh.data (5) must divide the 12 rows"),
+        ("--config.runtime.mesh.data=5", "runtime.mesh.data (5) must divide the 4 rows"),
         ("--config.runtime.mesh.data=6", "needs 6 devices"),
         ("--backend=absent", "backend absent is not available"),
         ("--wokdir=x", "--wokdir"),

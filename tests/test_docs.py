@@ -11,7 +11,7 @@ from bdh.cli import main
 from tests.helpers import ROOT, TINY
 
 EXTENDING = (ROOT / "docs" / "extending.md").read_text("utf-8")
-RULE, CHUNK, MODEL, TASK = re.findall(r"```python\n(.*?)```", EXTENDING, re.DOTALL)
+RULE, CHUNK, MODEL, LOSS, NNX, TASK = re.findall(r"```python\n(.*?)```", EXTENDING, re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -30,6 +30,33 @@ def test_the_example_task_learns():
     names = {"__name__": "example"}
     exec(TASK, names)
     assert names["run"].metrics["valid"]["accuracy"] > 0.9
+
+
+def test_the_example_loss_makes_x_sparser(monkeypatch):
+    names, config = {"__name__": "example"}, bdh.load_config(TINY)
+    monkeypatch.setattr(bdh, "load_config", lambda *_: config, raising=False)
+    exec(LOSS.replace("0.1 *", "100 *"), names)
+    assert names["run"].metrics["valid"]["x_density"] < bdh.train(config).metrics["valid"]["x_density"] - 0.05
+
+
+def test_the_layer_trains_inside_nnx():
+    names = {"__name__": "example"}
+    exec(NNX, names)
+    assert abs(names["gradients"]["layer"]["encoder_v"][...]).max() > 0
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_a_variant_to_a_table(capsys):
+    tutorial = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", tutorial, re.DOTALL):
+        Path(name).write_text(code)
+    Path("tiny.json").write_text(json.dumps(TINY))
+    for command in re.findall(r"^bdh (.*)", tutorial.replace("\\\n", ""), re.MULTILINE):
+        capsys.readouterr()
+        assert main([*command.split(), *["-c", "tiny.json"] * command.startswith("sweep")]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if r"$\pm$" in line]
+    assert [row.split()[0] for row in rows] == ["mine.py:squared\\_relu", "relu"]
+    assert Path("curves.png").exists()
 
 
 def test_the_new_memory_rule_goes_from_an_empty_file_to_a_comparison(capsys):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import networkx as nx
 import numpy as np
 import pytest
+import sacrebleu
 from matplotlib.figure import Figure
 from PIL import Image
 from scipy import stats
@@ -17,6 +18,7 @@ from scipy import stats
 import bdh
 from tests import numpy_bdh
 from tests.helpers import ROOT, assert_close
+from tests.language.test_synthetic import SMALL
 
 pytestmark = pytest.mark.slow
 
@@ -77,14 +79,14 @@ def forward(models, text):
     return numpy_bdh.forward(models, list(text.encode()), n_layer=LAYERS, slopes=SLOPES)
 
 
-def translation_loss(models, source, target, shift=0):
+def translation_loss(models, source, target, shift=0, end=""):
     """Mean nats of the translations' bytes. Line i has the source of line i + shift."""
-    sources, text, scored = sentences("val", source), b"", []
+    sources, nats = sentences("val", source), []
     for line, translation in enumerate(sentences("val", target)):
-        text += f"<F:{source}>{sources[(line + shift) % len(sources)]}<T:{target}>".encode()
-        scored += range(len(text), len(text) + len(translation.encode()))
-        text += translation.encode()
-    return numpy_bdh.surprise(forward(models, text.decode()).logits, list(text))[scored].mean()
+        text = f"<F:{source}>{sources[(line + shift) % len(sources)]}<T:{target}>{translation}{end}"
+        scored = len((translation + end).encode())
+        nats += list(numpy_bdh.surprise(forward(models, text).logits, list(text.encode()))[-scored:])
+    return np.mean(nats)
 
 
 def rounded(expected):
@@ -156,40 +158,76 @@ def test_no_bptt(script):
 
 
 def test_scaling(script):
-    # Multiply-adds a token. With rows of 16 tokens, a query meets 8 keys on average.
-    products = {
-        "bdh": 2 * (3 * 16 * 32 + 8 * 2 * 16 + 8 * 2 * 16) + 16 * 256,  # three matrices, scores, values; readout
-        "transformer": 2 * (8 * 24 + 8 * 8 + 2 * 8 * 32 + 8 * 2 * 4 + 8 * 2 * 4) + 8 * 256,  # qkv, out, MLP, …
-    }
-    parameters = {
-        "bdh": 3 * 16 * 32 + 2 * 256 * 16,
-        "transformer": 2 * (8 * 24 + 8 * 8 + 2 * 8 * 32 + 2 * 8) + 8 + 2 * 256 * 8,
-    }
-    tokens = 40 * 4 * 16  # steps, rows, length
-    for name in ("bdh", "transformer"):
-        [row], losses = script.results[name], {}
+    # Each has 12·d² parameters a layer, an embedding and a readout; the transformer also has five gains.
+    parameters = {name: 2 * 12 * 8**2 + 2 * 256 * 8 + 5 * 8 * (name == "transformer") for name in script.results}
+    assert list(parameters) == ["bdh", "variant", "transformer"]
+    for name, [row] in script.results.items():
+        losses = {}
         for rate in (0.02, 0.04):
-            records = map(json.loads, Path(f"out/{name}-0-{rate}/metrics.jsonl").read_text().splitlines())
-            losses[rate] = [record["loss"] for record in records if record["split"] == "valid"][-1]
-        assert row["learning rate"] == min(losses, key=losses.get)
-        assert row["loss"] == rounded(min(losses.values()))
-        assert row["parameters"] == parameters[name]
-        assert row["TFLOP"] * 1e12 == pytest.approx(2 * 3 * products[name] * tokens, rel=1e-3)
+            run = f"scaling/{name}-8/optimizer.learning_rate={rate},seed=0"
+            losses[rate] = json.loads(Path("out", run, "metrics.jsonl").read_text().splitlines()[-1])["loss"]
+            assert stored_config(run)["model"]["shifted_heads"] == (name == "variant")
+        assert (row["loss"], row["optimizer.learning_rate"]) == min(zip(losses.values(), losses, strict=True))
+        assert (row["parameters"], row["tokens"]) == (parameters[name], 40 * 4 * 64)
 
-    watch = script.names["Stopwatch"]()
-    watch.marks = [(5, 100.0), (10, 160.0), (15, 161.0), (20, 162.0)]  # one span holds a validation
-    assert watch.seconds_a_step() == 0.2
-
-    for axes, cost in zip(script.figure.axes, ("parameters", "TFLOP", "seconds"), strict=True):
+    for axes, cost in zip(script.figure.axes, ("parameters", "flops", "seconds"), strict=True):
         drawn = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
         assert drawn == {name: [[row[cost], row["loss"]]] for name, [row] in script.results.items()}
-        assert axes.get_xlabel() == cost
+        assert axes.get_xlabel().lower() == cost
     assert_drawn("scaling", BLUE, ORANGE)
+
+
+def other_script(name, arguments, monkeypatch, capsys):
+    """The JSON that a script in experiments/ prints last."""
+    monkeypatch.setattr(sys, "argv", ["script", *arguments.split()])
+    runpy.run_path(str(ROOT / "experiments" / name))
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+@pytest.fixture
+def translator(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(SCRIPTS)
+    runpy.run_path(str(SCRIPTS / "common.py"))["Lab"]("test", "paper", 0, Path(), Path("out")).translator()
+    return [weights("base")]
+
+
+def test_the_translation_script(translator, monkeypatch, capsys):
+    printed = other_script("translate.py", "out/base --source=val.de.gz --target=val.en.gz", monkeypatch, capsys)
+    for name, shift in {"right": 0, "wrong": 1}.items():
+        assert printed[f"nats a byte, {name} source"] == rounded(translation_loss(translator, "de", "en", shift, "\n"))
+    translations = Path("out/base/translations.txt").read_text().splitlines()
+    text = f"<F:de>{sentences('val', 'de')[0]}<T:en>{translations[0]}"
+    greedy = forward(translator, text).logits.argmax(-1)[-len(translations[0].encode()) - 1 :]
+    assert bytes(greedy.tolist()).decode() == translations[0] + "\n"
+    assert printed["BLEU"] == round(sacrebleu.corpus_bleu(translations, [sentences("val", "en")]).score, 1)
+
+
+def test_the_context_script(translator, monkeypatch, capsys):
+    text = " ".join(sentences("val", "en"))[:150]
+    Path("text.txt").write_text(text)
+    printed = other_script("context.py", "out/base text.txt --lengths 33 64 --windows 2", monkeypatch, capsys)
+    for length in (33, 64):
+        windows = [text[end - length - 1 : end] for end in (65, 150)]
+        nats = [numpy_bdh.surprise(forward(translator, each).logits, list(each.encode()))[-32:] for each in windows]
+        assert printed[str(length)] == rounded(np.mean(nats))
+
+
+def test_the_recall_map(monkeypatch, capsys):
+    Path("small.json").write_text(json.dumps(SMALL))
+    arguments = "small.json --workdir=out --models paper shifted --pairs 4 --distances 0 9"
+    printed = other_script("recall_map.py", arguments, monkeypatch, capsys)["accuracy"]
+    assert max(printed["paper"][0]) < 0.75
+    assert printed["shifted"][0][0] > 0.9
+    assert_drawn("recall", (8, 48, 107))  # the darkest blue
 
 
 def test_sparsity(script):
     pairs = zip(sentences("val", "en"), sentences("val", "de"), strict=True)
-    _, x, y = forward([weights("base")], "".join(f"<F:en>{english}<T:de>{german}" for english, german in pairs))
+    _, *activations = zip(
+        *(forward([weights("base")], f"<F:en>{english}<T:de>{german}") for english, german in pairs), strict=True
+    )
+    x, y = (np.concatenate(each, 1) for each in activations)
     by_layer, along_text = script.figure.axes
     drawn = {line.get_label(): line.get_ydata() for line in by_layer.lines}
     for name, active in {"x": x > 0, "y": y > 0}.items():

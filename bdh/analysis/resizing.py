@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bdh.analysis import walk
-from bdh.core import positions
 from bdh.core.options import LayerOptions
 from bdh.core.roles import MATRICES
 from bdh.errors import Error
@@ -16,7 +15,6 @@ from bdh.language.trained import LanguageModel
 from bdh.training.task import Variables
 
 _NEURON_AXES = {"frequencies": 0, "logits": 1, **{name: each.neuron_axis for name, each in MATRICES.items()}}
-_FAINT = 1e-3  # a new neuron's x, beside a fresh model's. It enters the scores squared.
 
 
 def check_resizable(lm: LanguageModel, what: str, *activations: str) -> None:
@@ -36,24 +34,33 @@ def _along_neurons(variables: Variables, change: Callable[[str, np.ndarray, int]
 
 
 def grown(lm: LanguageModel, after: LayerOptions, seed: int) -> Variables:
-    """New neurons come last in each head. They write nothing and fire faintly: silent, they would have no gradient."""
-    check_resizable(lm, "growing", "relu", "gelu", "identity")
+    """Each new neuron takes a share of an old one's x, so that all scores stay the same, and writes nothing yet.
+
+    It has a gate of its own, so the two part in training. One that began silent or faint would not learn.
+    """
+    check_resizable(lm, "growing", "relu", "identity")
     before, rng = lm.model.config, np.random.default_rng(seed)
     if before.relu_threshold:
-        raise Error("growing cannot serve model.relu_threshold: a new neuron would never fire, or change the logits")
-    added = after.neurons - before.neurons
+        raise Error("growing cannot serve model.relu_threshold, under which a neuron's x cannot be shared out")
+    size = before.scheme.neurons_a_frequency
+    units, added = before.neurons // size, (after.neurons - before.neurons) // size
+    parents = np.arange(added) * units // added  # from all over the range of frequencies
+    shares = np.repeat((1 + np.bincount(parents, minlength=units)) ** -0.5, size)
 
     def extend(name: str, leaf: np.ndarray, axis: int) -> np.ndarray:
-        shape = (*leaf.shape[:axis], leaf.shape[axis] * added // before.neurons, *leaf.shape[axis + 1 :])
-        if name == "frequencies":
-            new = np.asarray(positions.default_frequencies(before.scheme, added))
-        elif name == "logits":  # of learned decay rates
-            new = np.broadcast_to(np.median(leaf, axis, keepdims=True), shape)
-        else:
-            new = 0.02 * {"encoder": _FAINT, "encoder_v": 1, "decoder": 0}[name] * rng.standard_normal(shape)
+        if name in ("encoder", "decoder"):
+            leaf = leaf * shares if name == "encoder" else leaf / shares[:, None]
+        new = leaf.take(parents if name == "logits" else _neurons(parents, size), axis)
+        if name in ("encoder_v", "decoder"):
+            new = leaf.std() * rng.standard_normal(new.shape) if name == "encoder_v" else np.zeros_like(new)
         return np.concatenate([leaf, new], axis)
 
     return _along_neurons(lm.variables, extend)
+
+
+def _neurons(units: Int[np.ndarray, "... units"], size: int) -> Int[np.ndarray, "... N"]:
+    """A unit is a neuron, or under RoPE a pair."""
+    return (size * units[..., None] + np.arange(size)).reshape(*units.shape[:-1], -1)
 
 
 def activity(lm: LanguageModel, text: str) -> Float[np.ndarray, "H units"]:
@@ -65,8 +72,7 @@ def activity(lm: LanguageModel, text: str) -> Float[np.ndarray, "H units"]:
 
 
 def pruned(lm: LanguageModel, kept: Int[np.ndarray, "H units"]) -> Variables:
-    size = lm.model.config.scheme.neurons_a_frequency
-    neurons = (size * kept[..., None] + np.arange(size)).reshape(len(kept), -1)
+    neurons = _neurons(kept, lm.model.config.scheme.neurons_a_frequency)
 
     def select(name: str, leaf: np.ndarray, axis: int) -> np.ndarray:
         if name == "frequencies":

@@ -54,7 +54,7 @@ class _Adapter:
         return [total for total, _ in self._scores([("", request.args[0]) for request in requests])]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        alike, answers = collections.defaultdict(list), {}
+        alike, answers = collections.defaultdict(list), dict[int, str]()
         for index, request in enumerate(requests):
             alike[json.dumps(_generation(request.args[1]))].append(index)
         for options, indices in alike.items():

@@ -1,6 +1,7 @@
 """What sets a preset's values apart from a user's: they give way, and they may change between releases."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,10 +23,10 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "model.shifted_heads": 0,
             "model.memory_span": None,
             "training.block_size": 64,
+            "training.batch_size": 12,
             "training.max_iters": 1000,
             "optimizer.type": "adamw",
             "optimizer.learning_rate": 3e-3,
-            "optimizer.lr_schedule.warmup_steps": 50,
         },
     },
 }
@@ -57,17 +58,17 @@ class Loaded(ConfigDict):
     """What `load_config` returns: it remembers who gave each value, for as long as nobody changes that."""
 
     def remember(self, givers: dict[str, str | None]) -> None:
-        vars(self)["_history"] = (flatten(self.to_dict()), givers)
+        object.__setattr__(self, "_history", (flatten(self.to_dict()), givers))
 
     def as_source(self) -> Source:
         layer = nest(self.to_dict())
-        before, givers = vars(self).get("_history") or ({}, {})
+        before, givers = getattr(self, "_history", None) or (Layer(), Layer())
         changed = [key for key, value in flatten(layer).items() if key not in before or before[key] != value]
         return Source("", layer, givers | dict.fromkeys(changed))
 
     def __setstate__(self, state: dict[str, Json]) -> None:  # for copies
         super().__setstate__(state)
-        vars(self)["_history"] = state.get("_history")
+        object.__setattr__(self, "_history", state.get("_history"))
 
 
 def adapted(sources: Sequence[Source], edition: int) -> list[Source]:
@@ -75,12 +76,26 @@ def adapted(sources: Sequence[Source], edition: int) -> list[Source]:
     for earlier in range(EDITION - 1, edition - 1, -1):
         old = {key: _EARLIER[earlier].get(giver or "", {}) for key, giver in givers_of(sources).items()}
         sources = _with_values(sources, {key: values[key] for key, values in old.items() if key in values})
-    return _with_values(sources, _giving_way(sources))
+    return _with_values(sources, _giving_way(sources) | _divisible_batch(sources))
+
+
+def _values(sources: Sequence[Source]) -> dict[str, Json]:
+    return {key: value for source in sources for key, value in flatten(source.layer).items()}
+
+
+def _divisible_batch(sources: Sequence[Source]) -> dict[str, Json]:
+    """Programs rely on the first edition's batch of 12 to split three or six ways."""
+    values = _values(sources)
+    counts = [parse(str(values.get(key) or 1)) for key in ("training.grad_accum_steps", "runtime.mesh.data")]
+    if givers_of(sources).get("training.batch_size") != "base" or not all(type(n) is int and n > 0 for n in counts):
+        return {}
+    parts = math.prod(counts)
+    return {"training.batch_size": 12} if values["training.batch_size"] % parts and not 12 % parts else {}
 
 
 def _giving_way(sources: Sequence[Source]) -> dict[str, Json]:
     """New values for a preset's departures from the paper's layer, where the model is to be another one."""
-    givers, values = givers_of(sources), {k: v for source in sources for k, v in flatten(source.layer).items()}
+    givers, values = givers_of(sources), _values(sources)
 
     def word(key: str, default: str) -> str:
         return str(values.get(f"model.{key}", default)).lower()

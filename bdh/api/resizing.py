@@ -28,7 +28,7 @@ def _with_multiplier(run: PathLike, multiplier: int) -> LanguageConfig:
 def grow(run: PathLike, workdir: PathLike, multiplier: int, step: Which = "latest") -> epath.Path:
     """Makes a run with more neurons and the same logits, to train on from with `training.init_from`.
 
-    The old neurons keep their weights and their frequencies.
+    The old neurons keep their places in each head and their frequencies. Each new one is split off an old one.
 
     Args:
         run: a language run, or its exported file.

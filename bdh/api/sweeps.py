@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -78,10 +79,7 @@ def _planned(
     axes = {key: _labelled(key, values) for key, values in vary.items()}
     if seeds is not None and (not isinstance(seeds, int) or seeds < 1 or "seed" in axes):
         raise Error("seeds must be a count of 1 or more, and cannot be given when seed is varied")
-    count = seeds or 1
-    for values in axes.values():
-        count *= len(values)
-    if count > _MOST_RUNS:
+    if (count := (seeds or 1) * math.prod(map(len, axes.values()))) > _MOST_RUNS:
         raise Error(f"this sweep has {count:,} runs, and the limit is {_MOST_RUNS:,}")
     seen: dict[str, str] = {}
     for combination in itertools.product(*axes.values()):

@@ -68,6 +68,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "gelu": {"activation": "gelu"},
     "identity": {"activation": "identity"},
     "top_k": {"activation": "top_k"},
+    "shifted": {"shifted_heads": 1},
     "unshared": {"share_weights": False},
     "stepwise": {"memory": "bdh.benchmark.stepwise:Decaying", "rotary_embedding": "rope"},
 }
@@ -80,7 +81,7 @@ CASES = {
     "longer": Case(_SMALL._replace(rows=1, length=40960), ("tuned", "tuned@4096"), default=False),
     "variants": Case(_SMALL, ("tuned", *(name for name in VARIANTS if name != "stepwise")), default=False),
     "own_rule": Case(
-        _TINY._replace(scheme="alibi", dropout=0.0), ("tuned", "stepwise"), default=False
+        _TINY._replace(rows=4, length=256, scheme="alibi", dropout=0.0), ("tuned", "stepwise"), default=False
     ),  # configs/base.py
     "decode": Case(_SMALL._replace(rows=1), ("recurrent", "torch_decode")),
     # With random weights, this threshold leaves 30% of x and 9% of y non-zero, as in trained models.

@@ -30,6 +30,7 @@ _SIZES: dict[str, Any] = {
 }
 MODELS: dict[str, dict[str, Any]] = {
     **{scheme: {"rotary_embedding": scheme} for scheme in ("rope", "alibi", "rope_alibi", "pope")},
+    "shifted keys": {"rotary_embedding": "rope_alibi", "shifted_heads": 1},
     "delta, gated": {"memory": "delta", "decay": "gated"},
     "learned decay": {"decay": "learned"},
 }

@@ -26,7 +26,7 @@ def _texts(given: object, name: str) -> list[str]:
     texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     if strangers := [text for text in texts if not isinstance(text, str)]:
         raise Error(f"{name} must be a string or a list of strings, not {type(strangers[0]).__name__}")
-    return texts
+    return list(map(str, texts))
 
 
 class LanguageModel:

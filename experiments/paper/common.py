@@ -14,7 +14,7 @@ _CPU = {
     "dataset.tokenizer.type": "subword",
     "model": {"rotary_embedding": "rope_alibi", "alibi_slopes": [1.0, 0.4, 0.02, 0.0]},
     "training": {"block_size": 256, "batch_size": 8, "max_iters": 500, "eval_frequency": 0},
-    "optimizer": {"type": "muon", "learning_rate": 1.2e-2, "lr_schedule": {"warmup_steps": 50}},
+    "optimizer": {"type": "muon", "learning_rate": 1.2e-2},
     "generation.max_tokens": 0,
 }
 _TEST = {

@@ -23,8 +23,8 @@ MARKUP = '</div><script>alert("1")</script> & <img src=x onerror=1> $\\frac$ 龍
 
 
 @functools.cache
-def untrained(scheme="rope_alibi"):
-    config = compose([TINY, {"model": {"n_layer": 2, "rotary_embedding": scheme, "alibi_slopes": [0.3, 0.02]}}])
+def untrained(scheme="rope_alibi", **more):
+    config = compose([TINY, {"model": {"n_layer": 2, "rotary_embedding": scheme, "alibi_slopes": [0.3, 0.02], **more}}])
     variables = jax.jit(bdh.BDH(config.model).init)(jax.random.key(0), np.zeros((1, 1), int))
     variables = {**variables, "params": jax.tree.map(lambda w: 10 * w, variables["params"])}
     return LanguageModel(config, variables, ByteTokenizer(), 0)
@@ -102,6 +102,27 @@ def test_every_synapse_is_the_rotated_and_decayed_sum_of_outer_products(scheme):
     if "rope" in scheme:  # the direction of rotation shows, in both neurons of a pair
         mirrored = np.abs(reference_sigma(scheme, x, y, direction=-1) - expected).max((0, 2))
         assert (mirrored[[0, 1, 16, 17]] > noticeable).all()
+
+
+def test_a_shifted_heads_synapses_join_y_to_the_x_of_the_token_before():
+    lm = untrained(shifted_heads=1)
+    activity = lm.model.apply(lm.variables, lm.tokenizer.encode(SAMPLE)[None], method="inspect")[2]
+    x, y = np.array(activity.x[0, 1]), np.asarray(activity.y[0, 0])
+    x[:, 16:] = np.vstack([np.zeros(16), x[:-1, 16:]]) @ rope_matrix(-1, 16).T
+    synapses = [Synapse(layer=1, pre=pre, post=post) for pre, post in np.ndindex(32, 32)]
+    assert_close(
+        bdh.analysis.synapse_traces(lm, SAMPLE, synapses).reshape(32, 32, -1), reference_sigma("rope_alibi", x, y)
+    )
+
+
+def test_without_shared_weights_the_graph_leads_from_one_layer_to_the_next():
+    lm = untrained(share_weights=False, n_layer=3)
+    weights = lm.variables["params"]["layer"]
+    matrix = np.einsum("hnd,gdm->hngm", weights["layer_1"]["decoder"], weights["layer_2"]["encoder"]).reshape(32, 32)
+    edges = bdh.analysis.neuron_graph(lm, threshold=0.2, layer=1).edges
+    np.testing.assert_array_equal(edges, np.argwhere(matrix >= 0.2))
+    with pytest.raises(bdh.Error, match="this model has 3"):
+        bdh.analysis.neuron_graph(lm, layer=2)
 
 
 def test_a_synapse_that_is_found_tells_held_out_sentences_apart():

@@ -44,8 +44,10 @@ def test_new_neurons_come_alive_in_training():
     bdh.train(bdh.load_config({key: TINY[key] for key in TINY if key != "model"}, changes), "tuned")
     lm = bdh.load("tuned")
     peaks = bdh.analysis.read(lm, SAMPLE).peaks[:, 0].reshape(2, 2, 16)  # head, old or new, neuron
-    assert np.median(peaks[:, 1]) > 0.02 * np.median(peaks[:, 0])
-    assert abs(lm.variables["params"]["layer"]["decoder"][:, 16:]).mean() > 0.005
+    assert np.median(peaks[:, 1]) > 0.2 * np.median(peaks[:, 0])
+    layer = lm.variables["params"]["layer"]
+    assert abs(layer["decoder"][:, 16:]).mean() > 0.005
+    assert abs(layer["encoder"][..., 16:] - layer["encoder"][..., :16]).mean() > 0.005
 
 
 @pytest.mark.parametrize("name", MODELS)

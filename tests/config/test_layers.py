@@ -78,6 +78,9 @@ def test_flag_text_takes_the_options_type(key, text, value):
         ({"model.n_layers": 2}, "unknown config key model.n_layers; did you mean model.n_layer?"),
         ({"batch_size": 2}, "did you mean training.batch_size?"),
         ({"trainig.max_iters": 2}, "did you mean training.max_iters?"),
+        ({"training.lerning_rate": 2}, "did you mean optimizer.learning_rate?"),
+        ({"optimizer.warmup": 2}, "did you mean optimizer.lr_schedule.warmup_steps?"),
+        ({"training.Dropout": 0.1}, "did you mean model.dropout?"),
         ({"model.n_layer": 2.5}, "model.n_layer must be an integer, not 2.5"),
         ({"model.n_layer": True}, "model.n_layer must be an integer"),
         ({"model.n_layer": None}, "model.n_layer must be an integer"),
@@ -139,6 +142,7 @@ memory = "exclusive"
 def test_burn_dragons_keys_load_with_notices(encoding, newline, capsys):
     Path("burn.TOML").write_text(BURN_DRAGON, encoding, newline=newline)
     config = bdh.load_config("burn.TOML")
+    assert config.optimizer.type == "adamw"
     assert (config.training.epochs, config.runtime.tasks_max, config.runtime.memory) == (2, 9, "exclusive")
     notices = capsys.readouterr().err.splitlines()
     assert len(notices) == 3

@@ -17,7 +17,7 @@ import safetensors.numpy
 
 import bdh
 from bdh.cli import main
-from tests.helpers import DATA, assert_close, assert_identical, serving, tiny
+from tests.helpers import DATA, TINY, assert_close, assert_identical, serving, tiny
 from tests.language.test_reading import CHARS, logits_of, nats, untrained
 from tests.training.stored_runs import NAMES, outputs
 
@@ -44,9 +44,8 @@ def test_a_file_starts_a_run_and_holds_code_that_runs_only_when_trusted():
     os.remove("mine.py")
     with pytest.raises(bdh.Error, match="trust_code=True"):
         bdh.load(file)
-    changes = {"training": {"init_from": file, "max_iters": 1}, "optimizer.learning_rate": 1e-12}
-    config = {**{key: value for key, value in tiny(changes).to_dict().items() if key != "model"}}
-    child = bdh.train(config, "child", trust_code=True)
+    changes = {"training.init_from": file, "training.max_iters": 1, "optimizer.learning_rate": 1e-12}
+    child = bdh.train({key: TINY[key] for key in TINY if key != "model"} | changes, "child", trust_code=True)
     assert_close(child.state.params, parent.state.params, 1e-6)
     assert Path("child/code/activation/mine.py").exists()
 
@@ -122,7 +121,7 @@ def test_a_run_with_a_changed_loss_is_a_language_run():
 def test_the_real_harness_on_local_tasks(monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     import datasets
-    import lm_eval
+    import lm_eval.tasks
 
     def greedy(text, count):
         for _ in range(count):

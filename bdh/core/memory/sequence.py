@@ -19,7 +19,7 @@ from bdh.core.types import Tokens
 from bdh.errors import Error
 
 _BLOCK = 8  # tokens
-_SHORT = 16 * _BLOCK
+_SHORT = 32 * _BLOCK
 
 Inputs = tuple[Float[Array, "*rows T H N"], Float[Array, "*rows T d"], Tokens]
 

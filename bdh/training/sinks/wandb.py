@@ -32,7 +32,7 @@ class WandbSink(Sink):
                 id=identity.read_text().strip(),
                 name=folder.path.name,
                 config=config,
-                dir=tempfile.gettempdir() if is_remote(folder.path) else folder.path,
+                dir=tempfile.gettempdir() if is_remote(folder.path) else str(folder.path),
                 resume="allow",
                 allow_val_change=True,
                 reinit="create_new",
