@@ -15,11 +15,12 @@ _NO_MEANING = {
 def translate(layer: Layer, model_table: str) -> Layer:
     """The layer in our keys. `model_table` is the table that has `fused_kernels`."""
     layer = nest(layer)  # a copy
+    if any(key in layer["training"] for key in _NO_MEANING if isinstance(layer.get("training"), dict)):
+        layer = nest({"optimizer.type": "adamw", **layer})  # the file is burn_dragon's, which has no other
     training = layer.get("training")
     for key, reason in _NO_MEANING.items():
         if isinstance(training, dict) and training.pop(key, None) is not None:
             logger.info("Ignoring burn_dragon's training.%s: %s", key, reason)
-            layer = nest({"optimizer.type": "adamw", **layer})  # the only one that it has
 
     if isinstance(layer.get("wgpu"), dict):
         wgpu = layer.pop("wgpu")

@@ -28,6 +28,14 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "optimizer.type": "adamw",
             "optimizer.learning_rate": 3e-3,
         },
+        "shakespeare": {
+            "model.mlp_internal_dim_multiplier": 4,
+            "model.shifted_heads": 0,
+            "model.memory_span": None,
+            "training.block_size": 64,
+            "training.batch_size": 24,
+            "optimizer.learning_rate": 6e-3,
+        },
     },
 }
 

@@ -79,8 +79,7 @@ def test_a_users_own_choice_is_not_taken_for_the_presets():
 )
 def test_the_bases_departures_give_way(changes, shifted, span):
     edited = bdh.load_config()
-    for key, value in changes.items():
-        edited[key] = value
+    edited.update_from_flattened_dict(changes)
     for source in (changes, edited)[: 1 if "training.init_from" in changes else 2]:
         model = configs.compose([source]).model
         assert model.shifted_heads == shifted
