@@ -1,5 +1,6 @@
 """The "bdh" logger's handler, and notices that are given once."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -9,7 +10,8 @@ class _Messages(logging.Handler):
     """Writes to whatever standard error is now; notebooks and progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+        with contextlib.suppress(BrokenPipeError):  # a notice that nobody reads must not end a run
+            print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
 
 
 _logger = logging.getLogger("bdh")

@@ -1,6 +1,8 @@
 """Tiny Shakespeare by character, as well as a CPU can learn it within an hour.
 
-python experiments/train_lm.py --config=configs/shakespeare_best.py
+    python experiments/train_lm.py --config=configs/shakespeare_best.py
+
+One head has shifted keys, and each layer has its own weights; the paper's layer has neither.
 """
 
 
@@ -8,12 +10,15 @@ def get_config():
     return {
         "dataset": {"type": "shakespeare"},
         "model": {
-            "mlp_internal_dim_multiplier": 8,
-            "dropout": 0.1,
+            "mlp_internal_dim_multiplier": 6,
+            "dropout": 0.2,
             "rotary_embedding": "rope_alibi",
-            "alibi_slopes": [1.0, 0.7, 0.4, 0.1],
+            "alibi_slopes": None,
+            "memory_span": 30,
+            "shifted_heads": 1,
+            "share_weights": False,
         },
         "training": {"block_size": 256, "batch_size": 16, "max_iters": 2000},
-        "optimizer": {"type": "muon", "learning_rate": 6e-3},
+        "optimizer": {"type": "muon", "learning_rate": 8e-3, "weight_decay": 0.2},
         "generation": {"prompt": "ROMEO:\n"},
     }

@@ -79,7 +79,7 @@ def analyze(
         folder.path.is_relative_to(cache_folder().resolve() / "models"),
     )
     path = epath.Path(f"{Path(name).stem}-report.html") if unpacked else folder.path / "report.html"
-    write_atomically(path, report.render(lm, name, folder.history(), text, origin))
+    write_atomically(path, report.render(lm, name, list(folder.history()), text, origin))
     return path
 
 

@@ -60,8 +60,8 @@ def _setting(folder: RunFolder) -> dict[str, Json]:
 
 
 def _parameters(folder: RunFolder) -> int | None:
-    if starts := folder.lines(folder.starts):
-        return starts[-1]["parameters"]
+    if start := folder.last_line(folder.starts):
+        return start["parameters"]
     if not folder.has_checkpoint():
         return None
     return sum(
@@ -76,6 +76,7 @@ def _result(folder: RunFolder) -> Result | None:
         logger.warning("%s has had no validation, and is left out", folder.path)
         return None
     step, vocabulary = validations[-1]["step"], folder.path / "vocab.json"
+    steps = {record["step"] for record in validations}
     finished = step >= identity.total_steps or bool(setting["training.early_stopping_patience"])
     if not finished:
         logger.warning("%s is at step %d of %d, and gets a row apart", folder.path, step, identity.total_steps)
@@ -88,7 +89,7 @@ def _result(folder: RunFolder) -> Result | None:
         vocabulary=digest(vocabulary.read_bytes()) if vocabulary.exists() else None,
         parameters=_parameters(folder),
         validations=validations,
-        costs=folder.lines(folder.costs),
+        costs=[line for line in folder.lines(folder.costs) if line["step"] in steps],
     )
 
 

@@ -36,6 +36,16 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "training.batch_size": 24,
             "optimizer.learning_rate": 6e-3,
         },
+        "shakespeare_best": {
+            "model.mlp_internal_dim_multiplier": 8,
+            "model.dropout": 0.1,
+            "model.alibi_slopes": [1.0, 0.7, 0.4, 0.1],
+            "model.memory_span": None,
+            "model.shifted_heads": 0,
+            "model.share_weights": True,
+            "optimizer.learning_rate": 6e-3,
+            "optimizer.weight_decay": 0.1,
+        },
     },
 }
 
@@ -118,8 +128,10 @@ def _giving_way(sources: Sequence[Source]) -> dict[str, Json]:
             changes["model.shifted_heads"] = 0
         elif isinstance(heads, int) and 0 < heads <= shifted and givers.get("model.n_head") != giver:
             changes["model.shifted_heads"] = heads // 2
+    if (giver := givers.get("model.share_weights")) and scheme_giver not in (giver, "base"):
+        changes["model.share_weights"] = True
     by_hand = any(not each.origin and each.givers.get("model.rotary_embedding", "") is None for each in sources)
-    if by_hand and (dropped := [key for key in changes if values[key]]):
+    if by_hand and (dropped := [key for key in changes if values[key] != changes[key]]):
         log_once(f"With model.rotary_embedding set, the preset's {' and '.join(dropped)} give way", logging.INFO)
     return changes
 

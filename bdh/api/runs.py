@@ -1,6 +1,8 @@
 """Training, opening and evaluating runs."""
 
 import dataclasses
+import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +12,10 @@ from bdh import runtime
 from bdh.api import configs
 from bdh.api.kinds import kind_named
 from bdh.config import to_dict
-from bdh.config.layers import binding_differences
+from bdh.config.layers import binding_differences, flatten
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
+from bdh.language.data import open_rows
 from bdh.language.task import NextTokenTask
 from bdh.language.trained import LanguageModel
 from bdh.training import checkpoints, run, stored_code
@@ -21,12 +24,15 @@ from bdh.training.config import RunConfig
 from bdh.training.events import Record, Sink
 from bdh.training.native import open_model
 from bdh.training.program import Program
-from bdh.training.run_folder import Identity, PathLike, RunFolder
+from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
 from bdh.training.task import Task, Variables
 from bdh.vision.probes import probe_metrics
 from bdh.vision.task import VisionTask
 
+logger = logging.getLogger(__name__)
+
 _CUSTOM = "custom"
+_DATA_KEYS = ("dataset.", "augment.", "vision.image_size")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +72,7 @@ def train(
         >>> run.metrics["valid"]["step"]
         2
     """
-    return train_from([config], workdir, task=task, sinks=sinks, trust_code=trust_code)
+    return train_from([config], workdir, task=task, sinks=sinks, trust_code=trust_code, history=True)
 
 
 def train_from(
@@ -77,9 +83,10 @@ def train_from(
     task: Task | None = None,
     sinks: Sequence[Sink] = (),
     trust_code: bool = False,
+    history: bool = False,
 ) -> run.Run:
     folder = None if workdir is None else RunFolder(workdir)
-    config, _, edition = configs.composed(sources, kind_name, trust_code=trust_code, resumed=folder)
+    config, givers, edition = configs.composed(sources, kind_name, trust_code=trust_code, resumed=folder)
     options = stored_code.with_references(config)
     if task is not None and not isinstance(task, Task):
         raise Error(f"task must be an instance of a bdh.Task subclass, not {task!r}")
@@ -92,10 +99,14 @@ def train_from(
     with runtime.placed(options.runtime, devices):
         custom = task is not None and not isinstance(task, NextTokenTask)
         subclass = _checked_subclass(task, options) if isinstance(task, NextTokenTask) else ""
-        task = kind.make_task(options, _origin(options, folder)) if task is None else task
+        if task is None:
+            origin = _origin(options, folder)
+            if not (folder and folder.has_checkpoint()):
+                _check_tokenizer(options, givers, origin)
+            task = kind.make_task(options, origin)
         program, name = Program(task, options, devices), _CUSTOM if custom else options.kind
         identity = Identity(name, task.fingerprint(), program.total_steps, presets=edition, subclass=subclass)
-        return run.train(program, folder, identity, "float32 weights" if custom else options.summary(), sinks)
+        return run.train(program, folder, identity, "float32 weights" if custom else options.summary(), sinks, history)
 
 
 def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:
@@ -125,6 +136,39 @@ def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
     if task != config.kind:
         raise Error(f"training.init_from ({config.training.init_from}) is a {task} run, not a {config.kind} run")
     return source
+
+
+def _check_tokenizer(config: RunConfig, givers: dict[str, str | None], origin: RunFolder | None) -> None:
+    """Weights go with their own vocabulary, so another one that the user names cannot be had."""
+    theirs, ours = flatten(origin.stored_config()) if origin else {}, flatten(to_dict(config))
+    for key, value in theirs.items():
+        if key.startswith("dataset.tokenizer.") and ours[key] != value:
+            message = f"{key} is {ours[key]!r}, but these weights keep their own vocabulary, made with {value!r}"
+            if key.endswith((".type", ".name")) and not givers.get(key):
+                raise Error(f"{message}; leave that key out")
+            logger.warning("%s", message)
+
+
+def _builds_chars(config: RunConfig) -> bool:
+    return flatten(to_dict(config))["dataset.tokenizer.type"] == "char" and not config.training.init_from
+
+
+def _check_data(folder: RunFolder, config: RunConfig, task: Task) -> None:
+    """Says so when an evaluation is not on the run's own validation data."""
+    if (trained_on := folder.identity().data) in (IMPORTED, task.fingerprint()):
+        return
+    before, now = flatten(folder.stored_config()), flatten(json.loads(json.dumps(to_dict(config))))
+    if any(now.get(key) != value for key, value in before.items() if key.startswith(_DATA_KEYS)):
+        logger.info("These are other data than the run's")
+    elif isinstance(task, NextTokenTask) and _builds_chars(config) and open_rows(task.config).fingerprint == trained_on:
+        pass  # a vocabulary that grows as it reads has wider ids, and so another fingerprint
+    elif isinstance(task, VisionTask) and task.source.drawn:
+        raise Error(
+            "the images have changed since the run, so a split drawn now would validate on images that it trained on; "
+            "restore them, or give a folder with train/ and val/ in --config.dataset.path"
+        )
+    else:
+        logger.warning("The data have changed since the run; without validation files, it may have trained on these")
 
 
 def load(workdir: PathLike, step: Which = "latest", *, trust_code: bool = False) -> Any:
@@ -202,6 +246,7 @@ def evaluate(
         variables, step = checkpoints.load_variables(folder.checkpoints, which)
         kind = kind_named(config.kind)
         task = kind.make_task(config, folder)
+        _check_data(folder, config, task)
         program = Program(task, config, devices)
         fitted = checkpoints.fit_variables(variables, program.abstract_state.variables, folder.path)
         if len(jax.tree.leaves(fitted)) != len(jax.tree.leaves(program.abstract_state.variables)):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import resource
 import sys
 import time
 from typing import Any
@@ -15,6 +14,10 @@ _ROUND_SECONDS = 0.5  # at least
 
 def _peak_bytes(backend: str) -> int:
     if backend == "cpu":
+        if sys.platform == "win32":  # which has no such count
+            return 0
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if "torch" in sys.modules:
         return sys.modules["torch"].cuda.max_memory_allocated()

@@ -34,6 +34,11 @@ class Rules:
     free: bool = False  # whether it may change when a run resumes
 
 
+def up_to(limit: int) -> Check:
+    """For a size. The limits are far beyond any use, and make a slip of the finger a quick refusal."""
+    return Check(lambda x: 0 < x <= limit, f"> 0 and at most {limit:,}")
+
+
 def option(default: Any, help: str, check: Check | None = None, **rules: Any) -> Any:
     """A dataclass field for one option. `rules` are the other fields of `Rules`."""
     metadata = {"rules": Rules(help, check, **rules)}

@@ -8,7 +8,7 @@ import jax
 
 from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Check, Code, Options, option
 from bdh.config.code import name_of, value_of
-from bdh.config.options import fields
+from bdh.config.options import fields, up_to
 from bdh.core import activations
 from bdh.core.decay.base import Decay
 from bdh.core.decay.fixed import FixedDecay
@@ -28,6 +28,7 @@ from bdh.logs import log_once
 ActivationName = Literal["relu", "gelu", "identity", "top_k"]
 Allowed = dict[str, tuple[object, ...] | None]  # for each option, its values; None for any
 
+_MOST_NEURONS = 1 << 26
 _PARTS = ("memory", "decay", "activation", "share_weights", "shifted_heads")
 _DECAYS: dict[str, type[Decay]] = {"fixed": FixedDecay, "learned": LearnedDecay, "gated": GatedDecay}
 
@@ -36,8 +37,8 @@ _DECAYS: dict[str, type[Decay]] = {"fixed": FixedDecay, "learned": LearnedDecay,
 class LayerOptions(Options):
     """The order of the fields is that of `BDHConfig`'s arguments, so new ones are keywords."""
 
-    n_layer: int = option(6, "Rounds of the layer.", POSITIVE)
-    n_embd: int = option(256, "The width d.", POSITIVE)
+    n_layer: int = option(6, "Rounds of the layer.", up_to(1024))
+    n_embd: int = option(256, "The width d.", up_to(1 << 16))
     n_head: int = option(4, "Heads, among which the neurons are divided.", POSITIVE)
     mlp_internal_dim_multiplier: int = option(128, "Neurons n, as a multiple of d.", POSITIVE)
     dropout: float = option(0.1, "Dropout on y.", FRACTION)
@@ -177,6 +178,8 @@ class LayerOptions(Options):
 
     def _check_shapes(self) -> None:
         p, total = self.prefix, self.mlp_internal_dim_multiplier * self.n_embd
+        if total > _MOST_NEURONS:
+            raise Error(f"{p}mlp_internal_dim_multiplier gives {total:,} neurons, and the limit is {_MOST_NEURONS:,}")
         if total % self.n_head:
             raise Error(
                 f"{p}n_head ({self.n_head}) must divide the {total} neurons (width · mlp_internal_dim_multiplier)"

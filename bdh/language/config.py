@@ -4,7 +4,8 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from bdh.config import POSITIVE, option, table
+from bdh.config import option, table
+from bdh.config.options import up_to
 from bdh.core.numerics import product_dtype
 from bdh.errors import Error
 from bdh.language.architectures import ModelConfig
@@ -15,7 +16,7 @@ from bdh.training.config import RunConfig, TrainingConfig
 
 @dataclasses.dataclass(frozen=True)
 class LanguageTrainingConfig(TrainingConfig):
-    block_size: int = option(512, "Tokens a row.", POSITIVE)
+    block_size: int = option(512, "Tokens a row.", up_to(1 << 24))
     carry_state: bool = option(False, "Each row continues the text and the state of the step before, without gradient.")
 
 

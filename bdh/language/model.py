@@ -5,7 +5,9 @@ import functools
 from typing import TypedDict, Unpack
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
@@ -116,7 +118,11 @@ class TokenModel(nn.Module):
             raise Error(f"tokens must be integers of shape (rows, length), not {tokens.dtype} {tokens.shape}")
         if mask is not None and jnp.shape(mask) == tokens.shape:
             tokens = jnp.where(jnp.asarray(mask, bool), tokens, 0)
-        return jnp.take(self.embed, tokens, axis=0)
+        ids = np.zeros(0) if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
+        if ids.size and not 0 <= ids.min() <= ids.max() < len(self.embed):
+            raise Error(f"token ids must be from 0 to {len(self.embed) - 1}, not from {ids.min()} to {ids.max()}")
+        # Under jit nothing can raise, so a stray id gives NaN; a negative one would count from the end.
+        return jnp.asarray(self.embed).at[tokens].get(mode="fill", wrap_negative_indices=False)
 
     def readout(self, v: Float[Array, "*tokens d"]) -> Float[Array, "*tokens V"]:
         """The last step of a call. It must treat each token alone, since the loss may call it on a few at a time.

@@ -7,12 +7,14 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 import os
 import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ if sys.platform != "win32":
 logger = logging.getLogger(__name__)
 
 _STRAYS = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+_BLOCK, _CHECKED_BYTES = 1 << 20, 1 << 28
 _REWRITE_SECONDS = 1.0  # a bucket throttles faster writes to one object
 _uploaded: dict[str, float] = {}  # when each object was last written, if that was recent
 
@@ -132,13 +135,13 @@ def _upload(url: str, data: bytes) -> None:
     _uploaded[url] = time.monotonic()
 
 
-def write_atomically(path: os.PathLike[str] | str, data: bytes | str) -> None:
-    data = data.encode() if isinstance(data, str) else data
+def write_atomically(path: os.PathLike[str] | str, data: bytes | str | Iterable[bytes]) -> None:
+    pieces = [data.encode()] if isinstance(data, str) else [data] if isinstance(data, bytes) else data
     if is_remote(path):  # an object in a bucket appears whole or not at all
-        _upload(os.fspath(path), data)
+        _upload(os.fspath(path), b"".join(pieces))
         return
     with staged(Path(path)) as draft, draft.open("wb") as file:
-        file.write(data)
+        file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
 
@@ -164,6 +167,17 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
         yield held
 
 
+def _seal(path: Path) -> list[int]:
+    """Its size and checksum. Of a large file the checksum covers a sample, and its time of change counts too."""
+    stat, checksum = path.stat(), 0
+    stride = _BLOCK * max(1, math.ceil(stat.st_size / _CHECKED_BYTES))
+    with path.open("rb") as file:
+        for offset in range(0, stat.st_size, stride):
+            file.seek(offset)
+            checksum = zlib.crc32(file.read(_BLOCK), checksum)
+    return [stat.st_size, checksum, int(stat.st_mtime) * (stride > _BLOCK)]
+
+
 @contextlib.contextmanager
 def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator[Path | None]:
     """Yields an empty folder to fill, which becomes `family/version`, or None if that is already whole.
@@ -174,8 +188,8 @@ def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator
 
     def whole() -> bool:
         try:
-            sizes = json.loads((target / "sizes.json").read_bytes())
-            return all((target / name).stat().st_size == sizes[name] for name in contents)
+            seals = json.loads((target / "seals.json").read_bytes())
+            return all(_seal(target / name) == seals[name] for name in contents)
         except (OSError, ValueError, KeyError):
             return False
 
@@ -192,4 +206,4 @@ def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator
         with staged(target) as draft:
             draft.mkdir()
             yield draft
-            (draft / "sizes.json").write_text(json.dumps({name: (draft / name).stat().st_size for name in contents}))
+            (draft / "seals.json").write_text(json.dumps({name: _seal(draft / name) for name in contents}))

@@ -2,12 +2,15 @@
 
 A checkpoint has two flat trees: `variables`, which is all that using a model needs, and `training`
 (optimizer, carry, counters). Its notes hold the format version, a checksum of every array, and the
-loop's `Progress`.
+loop's `Progress`. One that was saved before its step's validation gains validated.json, the progress after that.
 """
 
 import contextlib
 import dataclasses
+import json
 import logging
+import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,7 +27,7 @@ from orbax.checkpoint import v1 as ocp
 from bdh import hosts
 from bdh.errors import Error, first_line
 from bdh.storage.buckets import entries, flush_logs, forget_listings
-from bdh.storage.files import is_remote
+from bdh.storage.files import is_remote, write_atomically
 from bdh.training.loss_scaling import LossScale
 from bdh.training.processors import Sums
 from bdh.training.step import TrainState
@@ -35,6 +38,10 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _COMMITTED = "commit_success.txt"  # in a bucket, where folders cannot be renamed, Orbax writes this last
+
+_VALIDATED = "validated.json"
+# Orbax takes brackets for a pattern, and TensorStore refuses the rest.
+_UNUSABLE = re.compile(r"\[[^/]+\]|\.__lock(?=/)|[\ud800-\udfff]" + r"|\\" * (os.sep == "/"))
 
 Which = int | Literal["latest", "best"]
 T = TypeVar("T")
@@ -52,6 +59,9 @@ class Progress:
     best_loss: float | None = None
     stale: int = 0  # validations since the best
     sums: Sums = dataclasses.field(default_factory=dict)
+    validating: bool = False  # whether this step's validation is still to come
+    judged_on: int | None = None  # the examples that the best was chosen by
+    kept: list[int] = dataclasses.field(default_factory=list)  # steps that an earlier command's options kept
 
 
 class _Notes(TypedDict):
@@ -63,6 +73,11 @@ class _Notes(TypedDict):
 def check_version(version: object, place: epath.Path | Path) -> None:
     if version != FORMAT_VERSION:
         raise Error(f"{place} has format version {version}, but this bdh reads version {FORMAT_VERSION}; upgrade bdh")
+
+
+def check_path(folder: epath.Path) -> None:
+    if found := _UNUSABLE.search(os.fspath(folder)):
+        raise Error(f"checkpoints cannot be read under a path with {found[0]!a} in it; rename that folder")
 
 
 def _flatten(tree: PyTree) -> dict[str, _Leaf]:
@@ -98,6 +113,8 @@ def saved_steps(folder: epath.Path) -> list[int]:
 def _notes(path: epath.Path) -> _Notes:
     notes = ocp.checkpointables_metadata(path).custom_metadata
     check_version(notes["format_version"], path)
+    if (path / _VALIDATED).exists():
+        notes["progress"] = json.loads((path / _VALIDATED).read_bytes())
     return notes
 
 
@@ -133,6 +150,7 @@ def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Pa
 
 def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
     """The variables of one checkpoint, as NumPy arrays, and its step."""
+    check_path(folder)
     while True:
         steps = saved_steps(folder)
         try:
@@ -258,6 +276,17 @@ class Checkpointer:
         flush_logs(self._folder.parent)  # a resumed run does not write the lines before its checkpoint again
         self._pending = _start_saving(self._folder, _items(state), progress), dataclasses.replace(progress)
 
+    def amend(self, progress: Progress) -> None:
+        """Gives the latest checkpoint, which is of this step, the progress after its validation."""
+        self.wait()
+        flush_logs(self._folder.parent)
+        if hosts.is_leader():
+            with _reporting_failure(self._folder):
+                write_atomically(
+                    self._folder / str(progress.step) / _VALIDATED, json.dumps(dataclasses.asdict(progress))
+                )
+                self._prune(progress)
+
     def wait(self) -> None:
         if self._pending is None:
             return
@@ -265,11 +294,13 @@ class Checkpointer:
         with _reporting_failure(self._folder):
             response.result()
             if hosts.is_leader():
-                self._prune(progress.best_step)
+                self._prune(progress)
 
-    def _prune(self, best: int | None) -> None:
+    def _prune(self, progress: Progress) -> None:
         for step in saved_steps(self._folder)[: -self._keep_latest]:
-            if step != best and not (self._keep_every and step % self._keep_every == 0):
+            if step not in (progress.best_step, *progress.kept) and not (
+                self._keep_every and step % self._keep_every == 0
+            ):
                 # Disowned first, so that a kill never leaves half of a checkpoint looking whole.
                 if is_remote(self._folder):
                     (self._folder / str(step) / _COMMITTED).unlink()

@@ -5,18 +5,21 @@ import dataclasses
 import jax.numpy as jnp
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
+from bdh.config.options import up_to
 from bdh.core.numerics import product_dtype
 from bdh.errors import Error
 from bdh.runtime import RuntimeConfig
 from bdh.training.optimizer import OptimizerConfig
+
+MOST_STEPS = 2_000_000_000  # a step is counted in 32 bits
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig(Options):
     prefix = "training."
 
-    batch_size: int = option(32, "Rows a step, over all devices.", POSITIVE)
-    max_iters: int = option(1000, "Steps to train for. Setting it clears epochs.", POSITIVE, clears="epochs")
+    batch_size: int = option(32, "Rows a step, over all devices.", up_to(1 << 24))
+    max_iters: int = option(1000, "Steps to train for. Setting it clears epochs.", up_to(MOST_STEPS), clears="epochs")
     epochs: int | None = option(None, "If set, decides the steps and the schedule's num_iters.", POSITIVE)
     grad_accum_steps: int = option(1, "Micro-batches that batch_size is split into, at least.", POSITIVE)
     init_from: str | None = option(

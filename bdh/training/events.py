@@ -72,7 +72,7 @@ Event = Start | Item | EpochEnd | Artifacts | End
 class Sink:
     """Receives a run's progress, in order, on a background thread. Override what you need.
 
-    An exception raised here stops the run and reaches the caller of `bdh.train`.
+    An exception raised here stops the run, which saves first, and then reaches the caller of `bdh.train`.
 
     Example:
         >>> import bdh

@@ -1,11 +1,12 @@
 """The training loop. It steps, validates and saves; all reporting is events."""
 
 import collections
+import contextlib
 import dataclasses
-import functools
 import itertools
+import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
 import jax
 from jaxtyping import PyTree
@@ -18,16 +19,18 @@ from bdh.training.events import Artifacts, EpochEnd, Event, Item
 from bdh.training.processors import BackgroundProcessor, Processor
 from bdh.training.profiling import Profiler
 from bdh.training.program import Program
-from bdh.training.signals import StopRequest
+from bdh.training.signals import Stopped, StopRequest
 from bdh.training.step import Metrics, TrainState
 from bdh.training.task import Variables
+
+logger = logging.getLogger(__name__)
 
 DIVERGED_AFTER = 5  # non-finite steps in a row
 
 
 def validation_events(
     program: Program, variables: Variables, split: str, step: int, most: int | None
-) -> Iterator[Event]:
+) -> Generator[Event, None, None]:
     """One pass over the validation data, or over `most` batches of it."""
     examples = program.task.valid_data()
     if examples is None or not len(examples):
@@ -61,11 +64,14 @@ class Loop:
         self._options = self.program.config.training
         self._in_flight: collections.deque[list[Mapping[str, PyTree]]] = collections.deque()
         self._saved_at, self._vote = time.monotonic(), hosts.Vote()
+        self._saved_step, self._stopping, self._overdue = self.progress.step, False, False
 
     def run(self) -> str:
         """Trains until the end or a stop, and says which."""
         program, progress, size = self.program, self.progress, self._options.batch_size
-        if not self._done():
+        if progress.validating:
+            self._settle()
+        if not (self._done() or progress.validating):
             stream = program.task.train_stream(program.config.seed, size)
             steps = range(progress.step, program.total_steps)
             with batches.reading(batches.train_batches(stream, size, steps, program.own_rows)) as source:
@@ -73,26 +79,28 @@ class Loop:
                 while group := list(itertools.islice(timed, self._steps_to_dispatch())):
                     with self.profiler.around(progress.step, len(group), self._await_steps):
                         self._dispatch(group)
-                    stopping, overdue = self._ask_hosts()
-                    self._validate_and_save(stopping or overdue)
-                    if self._done():
+                    self._validate_and_save()
+                    if self._done() or self._stopping or progress.validating:
                         break
-                    if stopping:
-                        return "interrupted"
+        if progress.validating or not self._done():
+            self._save()
+            return "interrupted"
         return "finished" if progress.step >= program.total_steps else "stopped early"
 
-    def _ask_hosts(self) -> tuple[bool, bool]:
-        """Whether any process has had a signal, and whether any finds a checkpoint overdue."""
+    def _ask_hosts(self) -> None:
+        """Notes whether any process finds a checkpoint overdue, and raises `Stopped` if any has had a signal."""
         late = time.monotonic() - self._saved_at >= 60 * self._options.checkpoint_minutes
         if late:
             self._saved_at = time.monotonic()  # the answer may lag, and asking twice would save twice
         number, overdue = self._vote([self.stop.signal or 0, late])
         self.stop.signal = self.stop.signal or number or None
-        return bool(number), bool(overdue)
+        self._stopping, self._overdue = self._stopping or bool(number), self._overdue or bool(overdue)
+        if self._stopping:
+            raise Stopped
 
-    def _done(self) -> bool:
-        patience = self._options.early_stopping_patience
-        return self.progress.step >= self.program.total_steps or self.progress.stale >= (patience or float("inf"))
+    def _done(self, progress: Progress | None = None) -> bool:
+        progress, patience = progress or self.progress, self._options.early_stopping_patience
+        return progress.step >= self.program.total_steps or progress.stale >= (patience or float("inf"))
 
     def _timed(self, source: Iterator[batches.Share]) -> Iterator[batches.Share]:
         began = time.monotonic()
@@ -129,54 +137,96 @@ class Loop:
                     "Lower optimizer.learning_rate, or set optimizer.grad_clip_norm or optimizer.zclip."
                 )
 
-    def _validate_and_save(self, urgent: bool) -> None:
+    def _validate_and_save(self) -> None:
+        """Saves first, so that a stop during a long validation loses nothing. A resumed run then begins with it."""
         options, progress = self._options, self.progress
 
         def due(frequency: int | None) -> bool:
             return bool(frequency and progress.step % frequency == 0)
 
-        if self._done() or due(options.eval_frequency):
-            self._validate()
-        kept = due(options.checkpoint_frequency) or due(options.keep_every) or progress.best_step == progress.step
-        if kept or urgent or self._done():
-            self._await_steps()
-            progress.sums = self.events.settled().sums  # also puts every line up to here on disk first
-            self.checkpointer.save(self.state, progress)
-            self._saved_at = time.monotonic()
+        progress.validating = self._done() or due(options.eval_frequency)
+        if due(options.checkpoint_frequency) or due(options.keep_every) or self._done():
+            self._save()
+        self._settle()
+
+    def _settle(self) -> None:
+        """Does this step's validation if that is due, and whatever saving follows from it or from the hosts' vote."""
+        with contextlib.suppress(Stopped):
+            self._ask_hosts()
+            if self.progress.validating:
+                self._validate()
+        if self._stopping or self._overdue or self.progress.best_step == self.progress.step:
+            self._save()
+
+    def _save(self) -> None:
+        self._await_steps()
+        if self._saved_step != self.progress.step:
+            self.progress.sums = self.events.settled().sums  # also puts every line up to here on disk first
+            self.checkpointer.save(self.state, self.progress)
+        self._saved_step, self._saved_at, self._overdue = self.progress.step, time.monotonic(), False
+
+    def _validation(self, most: int | None) -> Iterator[Event]:
+        with contextlib.closing(
+            validation_events(self.program, self.state.variables, "valid", self.progress.step, most)
+        ) as events:
+            for event in events:
+                self._ask_hosts()
+                yield event
 
     def _validate(self) -> None:
-        """Validates, keeps track of the best, and writes the task's artifacts."""
+        """The last validation covers the whole split. The best is always chosen on the same examples."""
         self._await_steps()
-        progress, program = self.progress, self.program
-        validation = functools.partial(validation_events, program, self.state.variables, "valid", progress.step)
-        if self._done():
-            self._judge(self._report(validation(None)))
-        else:
-            # Judged before it is reported: a run that stops early also ends on the whole split.
-            held, scratch = list(validation(self._options.eval_batches)), Processor()
+        progress, most = self.progress, self._options.eval_batches
+        examples = self.program.task.valid_data()
+        available = 0 if examples is None else len(examples)
+        count = min(available, most * self._options.batch_size) if most else available
+        if count == available:
+            judged = self._judged(self._report(self._validation(None)), count)
+        else:  # judged before it is reported, since that may end the run
+            held, scratch = list(self._validation(most)), Processor()
             for event in held:
                 scratch.emit(event)
-            self._judge(scratch)
-            self._report(validation(None) if self._done() else held)
-        if not program.task._has_artifacts(self._done()):
+            judged = self._judged(scratch, count)
+            if self._done(judged):
+                self._save()
+            self._report(self._validation(None) if self._done(judged) else held)
+        if self._done(judged):
+            self._save()
+        self._draw(final=self._done(judged))
+        self.events.settled()
+        vars(progress).update(vars(judged), sums=progress.sums, validating=False)
+        if self._saved_step == progress.step:
+            self.checkpointer.amend(progress)
+
+    def _draw(self, final: bool) -> None:
+        program = self.program
+        if not program.task._has_artifacts(final):
             return
         # A user's task gets NumPy arrays, which it may keep after the next step has taken the device's buffers.
-        on_device = program.task._draws_on_device and not program.mesh.is_multi_process
-        variables = {**program.frozen, **self.state.variables}
+        alone, variables = not program.mesh.is_multi_process, {**program.frozen, **self.state.variables}
+        on_device = program.task._draws_on_device and alone
         variables = jax.device_put(variables, program.mesh.local_devices[0]) if on_device else hosts.fetch(variables)
         if hosts.is_leader():
-            self.events.emit(Artifacts(progress.step, program.task.artifacts(variables, self._done())))
+            with self.stop.at_once() if alone else contextlib.nullcontext():
+                contents = program.task.artifacts(variables, final)
+            self.events.emit(Artifacts(self.progress.step, contents))
 
     def _report(self, events: Iterable[Event]) -> Processor:
         for event in events:
             self.events.emit(event)
         return self.events.settled()
 
-    def _judge(self, aggregates: Processor) -> None:
+    def _judged(self, aggregates: Processor, count: int) -> Progress:
+        """The progress after a validation on `count` examples."""
+        judged = dataclasses.replace(self.progress, judged_on=count)
         if "valid" not in aggregates.latest:
-            return
-        progress, loss = self.progress, aggregates.latest["valid"]["loss"]
-        if loss is not None and (progress.best_loss is None or loss < progress.best_loss):
-            progress.best_step, progress.best_loss, progress.stale = progress.step, loss, 0
-        else:
-            progress.stale += 1
+            return judged
+        if judged.best_step is not None and self.progress.judged_on not in (None, count):
+            logger.warning(
+                "Validation has other examples now, so the best is chosen anew; step %d stays", judged.best_step
+            )
+            judged.kept, judged.best_loss = [*judged.kept, judged.best_step], None
+        loss = aggregates.latest["valid"]["loss"]
+        if loss is not None and (judged.best_loss is None or loss < judged.best_loss):
+            return dataclasses.replace(judged, best_step=judged.step, best_loss=loss, stale=0)
+        return dataclasses.replace(judged, stale=judged.stale + 1)

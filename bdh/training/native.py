@@ -18,7 +18,7 @@ from flax import traverse_util
 from bdh.errors import Error, first_line
 from bdh.storage.download import hub_errors, hub_file
 from bdh.storage.files import cache_entry, cache_folder, digest, is_remote, stamp, write_atomically
-from bdh.training import checkpoints
+from bdh.training import checkpoints, stored_code
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
 
@@ -30,7 +30,7 @@ _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.safet
 def write(folder: RunFolder, which: Which, path: Path) -> None:
     """It copies the run's code, and runs none."""
     identity, (variables, step) = folder.identity(), checkpoints.load_variables(folder.checkpoints, which)
-    found = [folder.path / "config.json", folder.path / "vocab.json", *folder.path.glob("code/*/*")]
+    found = [folder.path / "config.json", folder.path / "vocab.json", *stored_code.copies(folder.path)]
     names = {each.relative_to(folder.path).as_posix(): each for each in found if each.exists()}
     files = {
         name: base64.b64encode(each.read_bytes()).decode() for name, each in names.items() if _FILES.fullmatch(name)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import queue
 import threading
@@ -74,6 +75,24 @@ class Processor:
         self.latest[split] = record = {"step": step, "split": split, "epoch": epoch, **finite, **counters}
         for sink in self.sinks:
             sink.on_record(dict(record))
+
+
+class Guarded(Sink):
+    """Hands a sink's exception to `report`, so that the others go on while the loop saves. Then it hears the end."""
+
+    def __init__(self, sink: Sink, report: Callable[[BaseException], None]) -> None:
+        self._sink, self._report, self._failed = sink, report, False
+        for name in vars(Sink):
+            if name.startswith("on_"):
+                setattr(self, name, functools.partial(self._call, name))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        try:
+            if name == "on_end" or not self._failed:
+                getattr(self._sink, name)(*arguments)
+        except BaseException as error:  # on a closed pipe, rich raises SystemExit
+            self._failed = True
+            self._report(error)
 
 
 class BackgroundProcessor:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from bdh.core.chips import chip_of
 from bdh.errors import Error, first_line
 from bdh.training import costs, optimizer, step
 from bdh.training.batches import Share
-from bdh.training.config import RunConfig
+from bdh.training.config import MOST_STEPS, RunConfig
 from bdh.training.step import Metrics, Split, TrainState
 from bdh.training.task import Task, Variables
 
@@ -58,6 +59,8 @@ class Program:
         self.seed = np.uint32(config.seed)  # an argument, so that all seeds share compiled programs
         self.steps_per_epoch = math.ceil(examples / training.batch_size)
         self.total_steps = training.epochs * self.steps_per_epoch if training.epochs else training.max_iters
+        if self.total_steps > MOST_STEPS:
+            raise Error(f"training.epochs gives {self.total_steps:,} steps, and the limit is {MOST_STEPS:,}")
 
         options = config.optimizer
         if training.epochs:
@@ -179,6 +182,16 @@ class Program:
             return jax.make_array_from_process_local_data(sharding, own, shape)
 
         return jax.tree.map(spread, share.arrays)
+
+    def check_size(self) -> None:
+        """A CPU would swap, or be killed, where an accelerator reports that its memory is full."""
+        if self._chip.platform == "cpu" and hasattr(os, "sysconf"):
+            needed = _bytes(self.abstract_state) / jax.process_count()
+            if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+                raise Error(
+                    f"out of memory ({self.parameter_count:,} parameters and their training state need "
+                    f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f})\n{self.memory_advice()}"
+                )
 
     def initial_state(self) -> TrainState:
         with jax.set_mesh(self.mesh):

@@ -15,12 +15,13 @@ from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.training import checkpoints, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
+from bdh.training.config import TrainingConfig
 from bdh.training.events import End, Record, Sink, Start
 from bdh.training.loop import Loop, validation_events
 from bdh.training.loss_scaling import LossScale
 from bdh.training.native import open_model
 from bdh.training.optimizer import make_schedule
-from bdh.training.processors import BackgroundProcessor, Processor
+from bdh.training.processors import BackgroundProcessor, Guarded, Processor
 from bdh.training.profiling import Profiler
 from bdh.training.program import Program
 from bdh.training.run_folder import Identity, RunFolder
@@ -56,10 +57,13 @@ class Run:
         return {record["split"]: record for record in self.history}
 
 
-def train(program: Program, folder: RunFolder | None, identity: Identity, detail: str, sinks: Sequence[Sink]) -> Run:
-    """Starts or resumes a run. `detail` joins the first log line."""
+def train(
+    program: Program, folder: RunFolder | None, identity: Identity, detail: str, sinks: Sequence[Sink], history: bool
+) -> Run:
+    """Starts or resumes a run. `detail` joins the first log line. Without `history`, it has each split's last line."""
     config, task, options = program.config, program.task, program.config.training
     # All that can refuse a new run comes before its folder is made.
+    program.check_size()
     if options.wandb_project:
         wandb.library()
     inherited = None if folder and folder.has_checkpoint() else _inherited_variables(program)
@@ -71,10 +75,11 @@ def train(program: Program, folder: RunFolder | None, identity: Identity, detail
             home.check(config)
             home.check_identity(identity)
             _notice_stretch(program, home)
+            home.set_aside()
 
         def prepare() -> None:
             home.describe(config, identity, task.files())
-            home.rewind(progress.step)
+            home.rewind(progress.step, progress.validating)
             if progress.step < program.total_steps:
                 device = f"{runtime.describe(program.mesh)}, {config.product_dtype()}"
                 home.note_start(provenance.describe(progress.step, device, program.parameter_count))
@@ -82,6 +87,7 @@ def train(program: Program, folder: RunFolder | None, identity: Identity, detail
         hosts.on_leader(admit)
         checkpointer = Checkpointer(home.checkpoints, options.keep_checkpoints, options.keep_every)
         state, progress = _resumed(program, checkpointer) or (_first_state(program, inherited), Progress())
+        progress.kept = sorted({*progress.kept, *hosts.on_leader(lambda: _kept_before(home, options))})
         hosts.on_leader(prepare)
         if hosts.anyone(not (home.path / "run.json").exists()):
             raise Error(f"not every process sees {home.path}; choose a --workdir on a shared file system or a bucket")
@@ -92,22 +98,36 @@ def train(program: Program, folder: RunFolder | None, identity: Identity, detail
         start = Start(f"{description}; run folder {home.path}", progress.step, program.total_steps, task.unit)
         profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, program.total_steps)
         state = _supervise(program, state, progress, checkpointer, processor, profiler, start)
-        return Run(home.path, state, hosts.on_leader(home.history))
+
+        def records() -> list[Record]:
+            return list(home.history() if history else {each["split"]: each for each in home.history()}.values())
+
+        return Run(home.path, state, hosts.on_leader(records))
+
+
+def _kept_before(folder: RunFolder, options: TrainingConfig) -> list[int]:
+    """The checkpoints that the last command meant to keep and this one would remove."""
+    if not folder.has_checkpoint():
+        return []
+    before, steps = folder.stored_config()["training"], checkpoints.saved_steps(folder.checkpoints)
+    every = before["keep_every"] if before["keep_every"] != options.keep_every else None
+    latest = steps[-before["keep_checkpoints"] :] if before["keep_checkpoints"] > options.keep_checkpoints else []
+    return [step for step in steps if step in latest or (every and step % every == 0)]
 
 
 def _standard_sinks(folder: RunFolder, program: Program, step: int) -> list[Sink]:
-    history, project, more = folder.history(), program.config.training.wandb_project, list[Sink]()
+    project, more = program.config.training.wandb_project, list[Sink]()
     if step < program.total_steps:
-        more.append(CostsSink(folder.costs, program.step_costs(), [None, *folder.lines(folder.costs)][-1]))
+        more.append(CostsSink(folder.costs, program.step_costs(), folder.last_line(folder.costs)))
         more += [wandb.WandbSink(project, folder, to_dict(program.config))] if project else []
     return [
         ProgressSink(),
         JsonLinesSink(folder.metrics),
         ArtifactSink(folder.path / "samples"),
         TensorBoardSink(folder.path),
-        CurvesSink(folder.path / "curves.png", history),
+        CurvesSink(folder.path / "curves.png", folder.history()),
         *more,
-        SummarySink(folder.path, history),
+        SummarySink(folder.path, folder.history()),
     ]
 
 
@@ -123,6 +143,10 @@ def _supervise(
     """Runs the loop, and however it ends, lands the last checkpoint and closes the sinks."""
     began, reason = time.monotonic(), "failed"
     with deferred_signals() as stop, contextlib.ExitStack() as cleanup:
+        # Without its lines in metrics.jsonl a checkpoint would not resume exactly, so that sink's failure is final.
+        processor.sinks = [
+            sink if type(sink) is JsonLinesSink else Guarded(sink, stop.fail) for sink in processor.sinks
+        ]
         events = BackgroundProcessor(processor)
         loop = Loop(program, state, progress, events, checkpointer, stop, profiler)
         cleanup.callback(lambda: events.close(End(progress.step, reason, loop.waited / (time.monotonic() - began))))

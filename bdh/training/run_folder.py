@@ -1,12 +1,14 @@
 """A run folder: making one, recognizing one, and deciding whether a command may resume it."""
 
+import collections
 import contextlib
 import dataclasses
 import datetime
 import itertools
 import json
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from etils import epath
@@ -20,10 +22,14 @@ from bdh.training import checkpoints, stored_code
 from bdh.training.config import RunConfig
 from bdh.training.events import Record
 
+logger = logging.getLogger(__name__)
+
 PathLike = str | os.PathLike[str]
 
 IMPORTED = "imported"  # stands for the data of a run whose weights were trained elsewhere
 
+_RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
+_RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl"}
 _LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
@@ -92,6 +98,7 @@ class RunFolder:
 
     def check(self, config: RunConfig) -> None:
         """Refuses a folder that is not a run, or is another config's run. Changes nothing."""
+        checkpoints.check_path(self.checkpoints)
         if not self.path.exists():
             return
         if not self.path.is_dir():
@@ -162,26 +169,50 @@ class RunFolder:
         for draft in () if is_remote(self.path) else Path(self.path).glob(".*.partial"):  # of a killed process
             draft.unlink(missing_ok=True)
 
-    def history(self) -> list[Record]:
-        return [record for record in self.lines(self.metrics) if "split" in record]
+    def history(self) -> Iterator[Record]:
+        return (record for record in self.lines(self.metrics) if "split" in record)
 
-    def lines(self, path: epath.Path) -> list[Record]:
+    def lines(self, path: epath.Path) -> Iterator[Record]:
         """Those of one of its .jsonl files, without any that a crash tore."""
-        records = []
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            with contextlib.suppress(ValueError):
-                record = json.loads(line)
-                if isinstance(record, dict) and "step" in record:
-                    records.append(record)
-        return records
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    record = json.loads(line)
+                    if isinstance(record, dict) and "step" in record:
+                        yield record
 
-    def rewind(self, step: int) -> None:
+    def last_line(self, path: epath.Path) -> Record | None:
+        return next(iter(collections.deque(self.lines(path), maxlen=1)), None)
+
+    def set_aside(self) -> None:
+        """Before a run starts afresh where one has left results but no checkpoint, moves those into a subfolder."""
+        if self.has_checkpoint() or next(self.history(), None) is None:
+            return
+        earlier = next(path for number in itertools.count(1) if not (path := self.path / f"earlier-{number}").exists())
+        with writing(earlier):
+            found = [
+                each for each in entries(self.path) if each.name in _RESULTS or each.name.startswith("events.out.")
+            ]
+            earlier.mkdir()
+            for entry in sorted(found, key=lambda entry: entry == self.metrics):  # which goes last, in case of a kill
+                entry.rename(earlier / entry.name)
+        logger.warning("%s had results but no checkpoint; they are now in %s", self.path, earlier.name)
+
+    def rewind(self, step: int, validating: bool = False) -> None:
         """Drops the lines that were written after a checkpoint, since they are about to be written again."""
+
+        def settled(record: Record) -> bool:
+            return record["step"] < step or (
+                record["step"] == step and not (validating and record.get("split") == "valid")
+            )
+
         for path in (self.metrics, *[self.costs] * self.costs.exists()):
-            self._write_lines(path, [record for record in self.lines(path) if record["step"] <= step])
+            self._write_lines(path, filter(settled, self.lines(path)))
 
     def note_start(self, record: Record) -> None:
         self._write_lines(self.starts, [*self.lines(self.starts), record])
 
-    def _write_lines(self, path: epath.Path, records: list[Record]) -> None:
-        write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))
+    def _write_lines(self, path: epath.Path, records: Iterable[Record]) -> None:
+        write_atomically(path, (json.dumps(record).encode() + b"\n" for record in records))

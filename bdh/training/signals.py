@@ -10,7 +10,27 @@ from types import FrameType
 
 @dataclasses.dataclass
 class StopRequest:
+    """A signal, or a failure after which the loop can still save."""
+
     signal: int | None = None
+    failure: BaseException | None = None
+    _at_once: bool = False
+
+    def fail(self, error: BaseException) -> None:
+        self.failure, self.signal = self.failure or error, self.signal or signal.SIGTERM
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that may be dropped anywhere: a signal raises `Stopped` in it."""
+        self._at_once = True
+        try:
+            yield
+        finally:
+            self._at_once = False
+
+
+class Stopped(BaseException):
+    """Leaves a validation. It is no Exception, so that a user's task does not catch it."""
 
 
 @contextlib.contextmanager
@@ -22,12 +42,16 @@ def deferred_signals() -> Iterator[StopRequest]:
         if number == request.signal == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = number
+        if request._at_once:
+            raise Stopped
 
     with contextlib.ExitStack() as handlers:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
         yield request
+    if request.failure is not None:
+        raise request.failure
     if request.signal == signal.SIGINT:
         raise KeyboardInterrupt
     if request.signal is not None:

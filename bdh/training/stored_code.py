@@ -14,6 +14,7 @@ from bdh.config.code import Reference
 from bdh.config.layers import Layer, flatten, nest
 from bdh.config.options import code_keys
 from bdh.errors import Error
+from bdh.storage.buckets import entries
 from bdh.storage.files import digest
 
 T = TypeVar("T", bound=Options)
@@ -50,10 +51,14 @@ def files(config: Options) -> dict[str, bytes]:
     return {_place(key, part): part.content for key, part in parts.items() if part.content is not None}
 
 
+def copies(folder: epath.Path) -> list[epath.Path]:
+    return sorted(file for part in entries(folder / "code") for file in entries(part))
+
+
 def digest_of(folder: epath.Path) -> str | None:
     """Of all the code that a run keeps."""
-    copies = sorted(folder.glob("code/*/*.py"))
-    return digest([copy.read_bytes().splitlines() for copy in copies])[:6] if copies else None
+    sources = [copy.read_bytes().splitlines() for copy in copies(folder) if copy.suffix == ".py"]
+    return digest(sources)[:6] if sources else None
 
 
 def named(values: Layer, schema: type) -> dict[str, str]:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import bdh
 
 WIDTHS = {"test": [8], "cpu": [48, 96], "paper": [512, 1024, 2896]}
-RATES = {"test": [0.02, 0.04], "cpu": [0.012, 0.024], "paper": [5e-4, 1e-3, 2e-3]}
+RATES = {"test": [0.02, 0.04], "cpu": [0.012], "paper": [5e-4, 1e-3, 2e-3]}
 STEPS = {"test": 40, "cpu": 250, "paper": 40_000}
 
 

@@ -83,8 +83,18 @@ def locate(config: DatasetConfig) -> Source:
             return _from_hub(_with_preset(config))
 
 
+def _identity(path: Path) -> object:
+    """The same for every name of one file, links included."""
+    try:
+        stat = path.stat()
+    except OSError:  # reading it will say why
+        return path
+    return (stat.st_dev, stat.st_ino) if stat.st_ino else path.resolve()
+
+
 def _without_overlap(train: list[Path], validation: list[Path], config: DatasetConfig) -> Source:
-    train = [path for path in train if path not in validation]
+    held_out = set(map(_identity, validation))
+    train = [path for path in train if _identity(path) not in held_out] if held_out else train
     if not train:
         raise Error("dataset.validation_files takes every file, which leaves none to train on")
     return Source(train, validation, config)

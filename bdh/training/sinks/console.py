@@ -3,7 +3,7 @@
 import collections
 import datetime
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import rich.box
 import rich.progress
@@ -99,7 +99,7 @@ class ProgressSink(Sink):
 class SummarySink(Sink):
     """The closing table, and the last text samples."""
 
-    def __init__(self, workdir: epath.Path, history: Sequence[Record]) -> None:
+    def __init__(self, workdir: epath.Path, history: Iterable[Record]) -> None:
         self._workdir = workdir
         self._latest = {record["split"]: record for record in history}
         self._texts: dict[str, str] = {}

@@ -1,9 +1,10 @@
 """curves.png: the loss and the other metrics against the step."""
 
+import collections
 import io
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from etils import epath
@@ -18,6 +19,7 @@ _SPLITS = {"train": ("", 1.0), "valid": ("o", 1.5)}  # marker and line width
 _NOT_DRAWN = ("step", "split", "epoch", "skipped", "perplexity", "bits_per_byte")  # labels, or the loss again
 _REDRAW_SECONDS = 300
 _COLUMNS = 3
+_MOST_POINTS = 5000  # that a run in training keeps of a split
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -55,7 +57,8 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
     rows = math.ceil(len(names) / columns)
     figure = new_figure(4 * columns, 2.8 * rows)
     for index, name in enumerate(names):
-        axes = figure.add_subplot(rows, columns, index + 1, title=name.replace("_", " "), xlabel="step")
+        axes = figure.add_subplot(rows, columns, index + 1, xlabel="step")
+        axes.set_title(name.replace("_", " "), parse_math=False)
         for colour, (split, (marker, width)) in enumerate(_SPLITS.items()):
             points = [(r["step"], r[name]) for r in records if r["split"] == split and r.get(name) is not None]
             if points:
@@ -70,12 +73,24 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
 class CurvesSink(Sink):
     """Redraws the picture every few minutes and at the end."""
 
-    def __init__(self, path: epath.Path, history: Sequence[Record]) -> None:
-        self._path, self._history = path, list(history)
+    def __init__(self, path: epath.Path, history: Iterable[Record]) -> None:
+        self._path, self._points = path, collections.defaultdict[str, list[Record]](list)
+        self._seen, self._stride = collections.Counter[str](), collections.defaultdict[str, int](lambda: 1)
+        for record in history:
+            self._keep(record)
         self._drawn = time.monotonic()
 
+    def _keep(self, record: Record) -> None:
+        """Evenly spaced records, and ever fewer of them."""
+        split = record["split"]
+        if self._seen[split] % self._stride[split] == 0:
+            self._points[split].append(record)
+        self._seen[split] += 1
+        if len(self._points[split]) > _MOST_POINTS:
+            self._points[split], self._stride[split] = self._points[split][::2], 2 * self._stride[split]
+
     def on_record(self, record: Record) -> None:
-        self._history.append(record)
+        self._keep(record)
         if time.monotonic() - self._drawn > _REDRAW_SECONDS:
             self._draw()
 
@@ -84,5 +99,5 @@ class CurvesSink(Sink):
             self._draw()
 
     def _draw(self) -> None:
-        write_atomically(self._path, _png(plot_curves(self._history)))
+        write_atomically(self._path, _png(plot_curves([each for points in self._points.values() for each in points])))
         self._drawn = time.monotonic()

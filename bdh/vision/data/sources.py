@@ -52,6 +52,7 @@ class Source(NamedTuple):
     train: Listing
     val: Listing
     classes: int  # 0 without labels
+    drawn: bool = False  # whether the split is a draw from one folder, which any new file changes
 
 
 def locate(config: ImagesConfig, size: int) -> Source:
@@ -63,7 +64,7 @@ def locate(config: ImagesConfig, size: int) -> Source:
         if not root.is_dir():
             raise Error(f"dataset.path: {config.path} is not a folder")
         source = _cifar(root, config.type) if config.type.startswith("cifar") else _folder(root, config)
-    return Source(_capped(source.train, config.max_records), _capped(source.val, config.max_records), source.classes)
+    return source._replace(train=_capped(source.train, config.max_records), val=_capped(source.val, config.max_records))
 
 
 def _ranks(labels: np.ndarray) -> np.ndarray:
@@ -181,4 +182,4 @@ def _folder(root: Path, config: ImagesConfig) -> Source:
     if trains.all():
         raise Error(f"{root} has too few images to hold any out for validation")
     parts = (train.subset(np.flatnonzero(trains == side), [ratio, side]) for side in (True, False))
-    return Source(next(parts), next(parts), len(classes))
+    return Source(next(parts), next(parts), len(classes), drawn=True)
