@@ -19,7 +19,7 @@ jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["BDH_CACH
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 import bdh.api  # noqa: E402  (its log handler puts warnings where capsys sees them)
-from tests.helpers import DATA, tiny  # noqa: E402
+from tests.helpers import DATA, TINY_SACCADE, tiny  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -31,13 +31,23 @@ def _language_run(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def _saccade_run(tmp_path_factory):
+    """Two glimpses into synapses, at six classes of shapes."""
+    folder = tmp_path_factory.mktemp("examples") / "saccade_run"
+    bdh.train(bdh.load_config(*TINY_SACCADE), folder)
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def _in_a_fresh_folder(request, tmp_path, monkeypatch):
-    """An example that names "run" or "vision_run" in quotes finds a trained run there."""
+    """An example that names "run", "vision_run" or "saccade_run" in quotes finds a trained run there."""
     monkeypatch.chdir(tmp_path)
     if isinstance(request.node, pytest.DoctestItem):
         source = "".join(example.source for example in request.node.dtest.examples)
         if re.search("[\"']run[\"'/]", source):
             shutil.copytree(request.getfixturevalue("_language_run"), "run")
+        if re.search("[\"']saccade_run[\"']", source):
+            shutil.copytree(request.getfixturevalue("_saccade_run"), "saccade_run")
         if re.search("[\"']vision_run[\"']", source):
             shutil.copytree(DATA / "format_1" / "mae", "vision_run")

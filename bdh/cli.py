@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from bdh.config.files import preset_summaries
 from bdh.config.values import Text
 from bdh.errors import Error, first_line
+from bdh.training.signals import OWNS_PROCESS
 
 _CONFIG = ("config", "backend")
 _RUN = ("workdir", "trust_code")
@@ -27,6 +28,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "vary": {"action": "append", "metavar": "KEY=A,B", "help": "the values of one option; repeatable"},
     "seeds": {"type": int, "help": "runs of each setting, from the config's seed on"},
     "index": {"help": "train only this run, from 0, or all; $SLURM_ARRAY_TASK_ID or else all by default"},
+    "show": {"help": "train or valid: print that whole split, as text or as each image's path and class"},
     "format": {},
     "plot": {"metavar": "FILE", "help": "also draw the validation curves, as .png, .pdf or .svg"},
     "x": {"help": "the plot's axis: step (the default), tokens, flops or seconds"},
@@ -37,6 +39,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "text": {"help": "what the model reads; its validation split by default"},
     "text_file": {"metavar": "FILE", "help": "a file that holds that text"},
     "n_layer": {"type": int, "help": "how many layers the weights were trained with"},
+    "glimpses": {"type": int, "help": "how many; as in training by default"},
     "output": {"metavar": "FILE"},
     "cases": {"help": "names, with commas between them; the quick ones by default"},
     "repeats": {"type": int, "help": "timed rounds of each case"},
@@ -67,6 +70,20 @@ def _plan(flags: argparse.Namespace) -> None:
     if flags.workdir is not None:
         print("warning: plan writes nothing, so it ignores --workdir", file=sys.stderr)
     print(planning.plan(configs.compose(flags.sources, trust_code=flags.trust_code), flags.device))
+
+
+def _data(flags: argparse.Namespace) -> None:
+    """Show what a run would read, without training."""
+    from bdh.api import configs, data
+
+    if flags.workdir is not None:
+        print("warning: data writes no run, so it ignores --workdir", file=sys.stderr)
+    config = configs.compose(flags.sources, trust_code=flags.trust_code)
+    if flags.show is None:
+        print(data.summary(config))
+    else:
+        sys.stdout.buffer.writelines(data.whole_split(config, flags.show))
+        sys.stdout.flush()
 
 
 def _sweep(flags: argparse.Namespace) -> None:
@@ -119,6 +136,15 @@ def _prune(flags: argparse.Namespace) -> None:
 def _vision(flags: argparse.Namespace) -> None:
     """Train a vision model, or resume the run in --workdir."""
     _train(flags, "vision")
+
+
+def _look(flags: argparse.Namespace) -> None:
+    """Draw where a saccade model looks in a photo, and what it makes of it."""
+    from bdh.api import looking
+
+    _start_runtime(flags)
+    photo, trusted = flags.words[1], flags.trust_code
+    print(looking.draw_gaze(flags.workdir, photo, flags.output, flags.glimpses, flags.step or "latest", trusted))
 
 
 def _features(flags: argparse.Namespace) -> None:
@@ -222,6 +248,7 @@ _COMMANDS = {
     "train": _Command(_train, (*_CONFIG, *_RUN), trains=True),
     "vision": _Command(_vision, (*_CONFIG, *_RUN), trains=True),
     "plan": _Command(_plan, (*_CONFIG, *_RUN, "device"), trains=True),
+    "data": _Command(_data, (*_CONFIG, *_RUN, "show"), trains=True),
     "sweep": _Command(
         _sweep,
         (*_CONFIG, *_RUN, "vary", "seeds", "index"),
@@ -237,6 +264,13 @@ _COMMANDS = {
     "generate": _Command(_generate, (*_CONFIG, *_RUN, "step", *_SAMPLING, "stop"), ("workdir",), help=_MODEL),
     "evaluate": _Command(_evaluate, (*_CONFIG, *_RUN, "step", "baselines"), ("workdir",), help=_MODEL),
     "analyze": _Command(_analyze, (*_RUN, "step", "text", "text_file"), ("workdir",), help=_MODEL),
+    "look": _Command(
+        _look,
+        (*_RUN, "step", "glimpses", "output"),
+        ("workdir",),
+        ("PHOTO",),
+        {**_MODEL, "output": "a .png, or an animated .gif; PHOTO's name with -gaze.png by default"},
+    ),
     "merge": _Command(_merge, (*_RUN, "step"), ("workdir",), ("RUN_A", "RUN_B"), _NEW),
     "grow": _Command(_grow, ("workdir", "step", "multiplier"), ("workdir", "multiplier"), ("RUN",), _NEW),
     "prune": _Command(_prune, ("workdir", "step", "multiplier", "text", "text_file"), ("workdir",), ("RUN",), _NEW),
@@ -345,6 +379,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):  # generated text must not depend on the locale's repertoire
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    owned = OWNS_PROCESS.set(True)
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
     except Error as error:
@@ -357,4 +392,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `bdh generate | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    finally:
+        OWNS_PROCESS.reset(owned)
     return 0

@@ -39,6 +39,12 @@ TINY_VISION = {
     "runtime": {"mesh": {"data": 1, "neuron": 1}},
 }
 
+GLIMPSES = {"type": "saccade", "num_glimpses": 2, "glimpse_size": 4, "glimpse_patch_size": 2, "inner_steps": 1}
+TINY_SACCADE = [
+    {**TINY_VISION, "vision": {"image_size": 16, "embed_dim": 8, "n_head": 1, "patch_embed_mode": "linear"}},
+    {"mode": {**GLIMPSES, "memory": "synapses", "classify_weight": 1}, "training.max_iters": 2},
+]
+
 
 def tiny(changes=None):
     return bdh.load_config(TINY, changes or {})

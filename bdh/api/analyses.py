@@ -34,7 +34,7 @@ def given_text(text: str | None, file: str | None) -> str | None:
         raise Error("give --text or --text_file, not both")
     try:
         with open_text(Path(file).expanduser(), None) as opened:
-            return opened.read()
+            return "".join(iter(opened.read, ""))
     except Error as error:  # its cure is an option of data sets
         raise Error(f"--text_file: {str(error).partition('; set dataset.')[0]}; give a UTF-8 text file") from error
 

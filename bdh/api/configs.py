@@ -16,6 +16,7 @@ from bdh.config import files, to_dict
 from bdh.config.layers import Layer, flatten, nest, resolve
 from bdh.config.options import as_mapping
 from bdh.errors import Error
+from bdh.logs import log_once
 from bdh.training import stored_code
 from bdh.training.config import RunConfig
 from bdh.training.native import open_model
@@ -88,7 +89,20 @@ def composed(
     layers = presets.adapted([source for source, _ in stack], edition)
     stack = [(source, folder) for source, (_, folder) in zip(layers, stack, strict=True)]
     config = _resolve(kind, _with_stored_code(kind, stack, trust_code, resumed))
+    _report_ignored(config, [source for source, folder in stack if folder is None])
     return Composed(config, presets.givers_of(layers), edition)
+
+
+def _report_ignored(config: RunConfig, sources: Sequence[Source]) -> None:
+    """Of the user's values only, and only of those that differ from what a preset or the default would give."""
+    usual, givers = flatten(to_dict(type(config)())), presets.givers_of(sources)
+    for source in sources:
+        usual |= {key: value for key, value in flatten(source.layer).items() if source.givers.get(key)}
+    changed = {key: value for key, value in flatten(to_dict(config)).items() if value != usual.get(key)}
+    for start, reason in config.ignored():
+        for key, value in changed.items():
+            if key.startswith(start) and givers.get(key, "unset") is None:
+                log_once(f"{key}={value} is ignored: {reason}")
 
 
 def _environment() -> Source:

@@ -50,7 +50,8 @@ def _vision_task(config: VisionConfig, origin: RunFolder | None) -> Task:
 
 
 def _open_vision(config: VisionConfig, folder: RunFolder, variables: Variables, step: int) -> VisionModel:
-    return (SaccadeModel if config.mode.type == "saccade" else VisionModel)(config, variables, step)
+    kind = SaccadeModel if config.mode.type == "saccade" else VisionModel
+    return kind(config, variables, step, folder.class_names())
 
 
 KINDS = {

@@ -29,7 +29,7 @@ from bdh.vision.task import VisionTask
 
 logger = logging.getLogger(__name__)
 
-_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenette": 10}
+_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenette": 10, "cluttered_mnist": 10}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,19 +86,19 @@ def stand_in_task(config: RunConfig) -> Task:
         return NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     assert isinstance(config, VisionConfig)
     make_task, data = kind_named(config.kind).make_task, config.dataset
-    if config.mode.teacher.type == "features":  # they must match the images
+    if config.mode.teacher.type == "features" or config.mode.own_resolution:  # then the images decide the shapes
         return make_task(config, None)
     shapes = ImagesConfig(max_records=2, load_size=data.load_size, cache_dir=data.cache_dir)
     task = make_task(dataclasses.replace(config, dataset=shapes), None)
     assert isinstance(task, VisionTask)
     if data.type == "image_folder" and Path(data.path or "").expanduser().is_dir():
-        task.source = task.source._replace(classes=sources.locate(data, config.canvas.size).classes)
+        task.source = task.source._replace(names=sources.locate(data, config.canvas.size).names)
     elif data.type == "image_folder":
         logger.warning(
             "dataset.path: %s is not a folder, so this plan is for %d classes", data.path, task.source.classes
         )
     else:
-        task.source = task.source._replace(classes=_CLASSES.get(data.type, task.source.classes))
+        task.source = task.source._replace(names=sources.numbered(_CLASSES.get(data.type, task.source.classes)))
     return task
 
 

@@ -104,6 +104,8 @@ def train_from(
             if not (folder and folder.has_checkpoint()):
                 _check_tokenizer(options, givers, origin)
             task = kind.make_task(options, origin)
+        if isinstance(task, NextTokenTask | VisionTask):
+            logger.info("Data: %s", task.data.summary if isinstance(task, NextTokenTask) else task.data_summary)
         program, name = Program(task, options, devices), _CUSTOM if custom else options.kind
         identity = Identity(name, task.fingerprint(), program.total_steps, presets=edition, subclass=subclass)
         return run.train(program, folder, identity, "float32 weights" if custom else options.summary(), sinks, history)

@@ -33,7 +33,8 @@ def choose_path(options: LayerOptions, chip: Chip) -> type[SequencePath]:
     if others := options.departures(**tuned.IMPLEMENTS):
         stepwise = options.own_memory and not has_chunk(type(options.make_memory()))
         how = ", token by token since the rule has no chunk" * stepwise
-        log_once(f"No fast path implements {' and '.join(others)}; taking the general path{how}", logging.INFO)
+        if not getattr(options.memory, "__module__", "").startswith("bdh.vision."):  # the user chose no such part
+            log_once(f"No fast path implements {' and '.join(others)}; taking the general path{how}", logging.INFO)
         return GeneralPath
     return tuned.TunedPath
 

@@ -95,6 +95,7 @@ class Synthetic:
         self.tokenizer = CharTokenizer(["\0", "\1", "\2", ".", "?", *itertools.islice(_letters(), self._symbols)])
         if tokenizer is not None and tokenizer.to_json() != self.tokenizer.to_json():
             raise Error(f"the run's vocabulary is not that of dataset.type={config.type} with {self._symbols} symbols")
+        self.summary = f"{config.type} examples of {self._symbols} symbols, made afresh"
         self.fingerprint = digest([config.type, self._symbols, config.pairs, config.distance, config.copied])
 
     def _examples(self, *seeds: int) -> Callable[[int], Window]:

@@ -28,6 +28,7 @@ from bdh import hosts
 from bdh.errors import Error, first_line
 from bdh.storage.buckets import entries, flush_logs, forget_listings
 from bdh.storage.files import is_remote, write_atomically
+from bdh.training import echoes
 from bdh.training.loss_scaling import LossScale
 from bdh.training.processors import Sums
 from bdh.training.step import TrainState
@@ -123,7 +124,7 @@ def _load_alone(path: epath.Path, wanted: _Items) -> _Items:
     context = ocp.Context()
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
+    with context, echoes.dropped():
         return ocp.load_checkpointables(path, wanted)
 
 
@@ -142,7 +143,7 @@ def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Pa
         except (Error, MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds
-            problem = f"{folder / str(step)} is damaged ({first_line(error)})"
+            problem = f"{folder / str(step)} is damaged ({first_line(error.__cause__ or error)})"
             if step != steps[0] and (folder / str(step)).exists():
                 logger.warning("%s; using the one before it", problem)
     raise Error(f"no usable checkpoint in {folder}: {problem}")
@@ -194,7 +195,8 @@ def _start_saving(folder: epath.Path, items: _Items, progress: Progress) -> ocp.
 @contextlib.contextmanager
 def _reporting_failure(folder: epath.Path) -> Iterator[None]:
     try:
-        yield
+        with echoes.dropped():
+            yield
     except Exception as error:
         raise Error(
             f"cannot write a checkpoint to {folder}: {first_line(error)}\n"

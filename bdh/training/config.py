@@ -1,6 +1,7 @@
 """The options that every kind of run has."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 
@@ -66,6 +67,10 @@ class RunConfig(Options):
     def product_dtype(self) -> jnp.dtype:
         """Of the model's products, on the present device."""
         return product_dtype("auto")
+
+    def ignored(self) -> Iterator[tuple[str, str]]:
+        """The keys, or beginnings of keys, that have no effect beside the others, each with the reason."""
+        yield from ()
 
     def summary(self) -> str:
         """For the first line of a run's log."""

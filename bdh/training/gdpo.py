@@ -175,6 +175,12 @@ def gdpo_loss(
     )
 
 
+def _correlation(hard: Float[Array, "B G"], easy: Float[Array, "B G"]) -> Float[Array, ""]:
+    """Within groups, since only differences there make an advantage; the mean of those in which both vary."""
+    products = _normalize(_harmless(hard), -1, 0) * _normalize(_harmless(easy), -1, 0)
+    return products.mean(-1).sum() / jnp.maximum(products.any(-1).sum(), 1)
+
+
 def policy_metrics(
     hard: Float[Array, "B G"],
     easy: Float[Array, "B G"],
@@ -187,6 +193,7 @@ def policy_metrics(
     return {
         "hard_reward": hard.mean(),
         "easy_reward": easy.mean(),
+        "reward_correlation": _correlation(hard, easy),
         "gate_pass_rate": passes_gate(hard, config.hard_gate).mean(),
         "advantage_size": jnp.abs(advantages).mean(),
         "advantage_spread": advantages.std(),

@@ -63,6 +63,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._options = self.program.config.training
         self._in_flight: collections.deque[list[Mapping[str, PyTree]]] = collections.deque()
+        self._first_step = self.progress.step
         self._saved_at, self._vote = time.monotonic(), hosts.Vote()
         self._saved_step, self._stopping, self._overdue = self.progress.step, False, False
 
@@ -117,7 +118,9 @@ class Loop:
         return min([self.program.steps_per_dispatch, *until])
 
     def _dispatch(self, group: list[batches.Share]) -> None:
-        self.state, by_step = self.program.dispatch(self.state, group)
+        compiles = self.progress.step == self._first_step and not self.program.mesh.is_multi_process
+        with self.stop.with_nothing_to_save() if compiles else contextlib.nullcontext():
+            self.state, by_step = self.program.dispatch(self.state, group)
         progress, steps_per_epoch = self.progress, self.program.steps_per_epoch
         for metrics in by_step:
             epoch, index = divmod(progress.step, steps_per_epoch)

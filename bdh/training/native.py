@@ -23,14 +23,17 @@ from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
 
 _KEY = "bdh"  # in the header
-_FILES = re.compile(r"config\.json|vocab\.json|code/\w+/[^/\\:]+\.(py|pickle)", re.IGNORECASE)
+_FILES = re.compile(r"(config|vocab|classes)\.json|code/\w+/[^/\\:]+\.(py|pickle)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.safetensors))?")
 
 
 def write(folder: RunFolder, which: Which, path: Path) -> None:
     """It copies the run's code, and runs none."""
     identity, (variables, step) = folder.identity(), checkpoints.load_variables(folder.checkpoints, which)
-    found = [folder.path / "config.json", folder.path / "vocab.json", *stored_code.copies(folder.path)]
+    found = [
+        *(folder.path / f"{name}.json" for name in ("config", "vocab", "classes")),
+        *stored_code.copies(folder.path),
+    ]
     names = {each.relative_to(folder.path).as_posix(): each for each in found if each.exists()}
     files = {
         name: base64.b64encode(each.read_bytes()).decode() for name, each in names.items() if _FILES.fullmatch(name)

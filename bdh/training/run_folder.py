@@ -29,7 +29,7 @@ PathLike = str | os.PathLike[str]
 IMPORTED = "imported"  # stands for the data of a run whose weights were trained elsewhere
 
 _RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
-_RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl"}
+_RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json"}
 _LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
@@ -92,6 +92,15 @@ class RunFolder:
     def stored_config(self) -> Layer:
         self.identity()
         return self._json("config.json")
+
+    def class_names(self) -> list[str]:
+        """Empty where a run has no classes, or is from before they were stored."""
+        if not (path := self.path / "classes.json").exists():
+            return []
+        try:
+            return [str(name) for name in json.loads(path.read_bytes())]
+        except (OSError, ValueError, TypeError) as error:
+            raise Error(f"{path} cannot be read: {first_line(error)}") from error
 
     def has_checkpoint(self) -> bool:
         return self.path.is_dir() and bool(checkpoints.saved_steps(self.checkpoints))

@@ -1,11 +1,15 @@
 """Putting off Ctrl-C and SIGTERM until the loop has saved."""
 
 import contextlib
+import contextvars
 import dataclasses
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+
+OWNS_PROCESS = contextvars.ContextVar("owns_process", default=False)  # a command does, and a library call does not
 
 
 @dataclasses.dataclass
@@ -15,6 +19,7 @@ class StopRequest:
     signal: int | None = None
     failure: BaseException | None = None
     _at_once: bool = False
+    _may_exit: bool = False
 
     def fail(self, error: BaseException) -> None:
         self.failure, self.signal = self.failure or error, self.signal or signal.SIGTERM
@@ -28,6 +33,15 @@ class StopRequest:
         finally:
             self._at_once = False
 
+    @contextlib.contextmanager
+    def with_nothing_to_save(self) -> Iterator[None]:
+        """A signal ends a command there and then. An exception would not: Python then waits for XLA's compiler."""
+        self._may_exit = OWNS_PROCESS.get()
+        try:
+            yield
+        finally:
+            self._may_exit = False
+
 
 class Stopped(BaseException):
     """Leaves a validation. It is no Exception, so that a user's task does not catch it."""
@@ -39,6 +53,8 @@ def deferred_signals() -> Iterator[StopRequest]:
     request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:
+        if request._may_exit:
+            os._exit(128 + number)
         if number == request.signal == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = number

@@ -1,6 +1,7 @@
 """The whole config of a vision run."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Literal
 
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from bdh.training.config import RunConfig, TrainingConfig
 from bdh.training.gdpo import GDPOConfig
 from bdh.vision.augment import SCALE, AugmentConfig
 from bdh.vision.data.config import ImagesConfig
-from bdh.vision.data.decoding import Framing
+from bdh.vision.data.decoding import Framing, OwnSize
 from bdh.vision.encoder import EncoderConfig
+from bdh.vision.ignored import ignored_keys
 from bdh.vision.objectives.losses import DistillLossConfig
 from bdh.vision.saccade.foveation import Warp
 from bdh.vision.saccade.pyramid import PyramidMode
@@ -44,12 +46,23 @@ class ModeConfig(Options):
         0.75, "The probability that a patch is masked.", Check(lambda x: 0 < x < 1, "in (0, 1)"), only=_MASKING
     )
     cross_view: bool = option(False, "A second, overlapping crop is visible as context (CroCo).", only=("mae",))
+    memory: Literal["canvas", "synapses", "features"] = option(
+        "canvas", "Where glimpses are kept: as pixels, in a causal BDH's ρ, or in grids of features.", only=_SACCADE
+    )
+    wipe_memory: bool = option(False, "A baseline: every glimpse meets an empty memory.", only=_SACCADE)
+    resolution: Literal["auto", "own", "resized"] = option(
+        "auto", "Glimpse the picture as it is, or at vision.image_size; auto is own, but for canvas.", only=_SACCADE
+    )
     num_glimpses: int = option(4, "Glimpses of each eye.", POSITIVE, only=_SACCADE)
-    num_eyes: int = option(1, "Eyes, which share weights and the canvas.", POSITIVE, only=_SACCADE)
+    min_glimpses: int | None = option(
+        None, "If set, each batch draws its glimpses from this many to num_glimpses.", POSITIVE, only=_SACCADE
+    )
+    num_eyes: int = option(1, "Eyes, which share weights and the memory.", POSITIVE, only=_SACCADE)
     inner_steps: int = option(2, "Rounds of the layer a glimpse.", POSITIVE, only=_SACCADE)
     glimpse_size: int = option(16, "Samples a side.", POSITIVE, only=_SACCADE)
     glimpse_patch_size: int = option(4, "Samples a side of one token.", POSITIVE, only=_SACCADE)
-    pyramid_levels: int = option(4, "Levels, the image included.", POSITIVE, only=_SACCADE)
+    cell_size: int = option(8, "Pixels a side of the reconstruction that one vector decodes.", POSITIVE, only=_SACCADE)
+    pyramid_levels: int = option(4, "Levels of a resized image, and of the feature grids.", POSITIVE, only=_SACCADE)
     pyramid_mode: PyramidMode = option("stacked", "The kind of pyramid.", only=_SACCADE)
     warp: Warp = option("warped", "How samples are spaced.", only=_SACCADE)
     subsamples: int = option(1, "Samples a side within a stretched pixel.", POSITIVE, only=_SACCADE)
@@ -59,11 +72,17 @@ class ModeConfig(Options):
     gaze_noise: float = option(0.1, "The initial deviation of the noise on an action.", POSITIVE, only=_SACCADE)
     detach_policy_from_recon: bool = option(False, "No gradient passes through the sampler.", only=_SACCADE)
     backprop_glimpses: int = option(0, "Cut gradients every this many glimpses; 0 never.", NON_NEGATIVE, only=_SACCADE)
+    pixel_weight: float = option(1.0, "Of the reconstruction's squared error.", NON_NEGATIVE, only=_SACCADE)
     classify_weight: float = option(0.0, "Adds this much cross-entropy to the loss.", NON_NEGATIVE, only=_SACCADE)
     classify_reward_weight: float = option(
         0.0, "And this much of it to the error that rewards measure.", NON_NEGATIVE, only=_SACCADE
     )
     lejepa_weight: float = option(0.0, "Adds this much LeJEPA among an image's rollouts.", NON_NEGATIVE, only=_SACCADE)
+    hard_reward: Literal["auto", "over_blank", "total"] = option(
+        "auto",
+        "Each glimpse's gain over a blank one, or the fall of the error; auto is total for canvas.",
+        only=_SACCADE,
+    )
     reward_scale: float = option(100.0, "Lifts rewards well above √norm_epsilon.", POSITIVE, only=_SACCADE)
     policy_updates: int = option(1, "Steps on each batch's rollouts; the clip acts from 2.", POSITIVE, only=_SACCADE)
     gdpo: GDPOConfig = table(GDPOConfig, only=_SACCADE)
@@ -72,7 +91,35 @@ class ModeConfig(Options):
     def uses_gdpo(self) -> bool:
         return self.gdpo.enabled and self.gaze == "learned"
 
+    @property
+    def own_resolution(self) -> bool:
+        return self.memory != "canvas" if self.resolution == "auto" else self.resolution == "own"
+
+    @property
+    def rewards_over_blank(self) -> bool:
+        return self.memory != "canvas" if self.hard_reward == "auto" else self.hard_reward == "over_blank"
+
+    @property
+    def rollouts(self) -> int:
+        """G, of each image in training."""
+        return max(self.gdpo.group_size if self.uses_gdpo else 1, self.views if self.lejepa_weight else 1)
+
+    @property
+    def glimpse_grid(self) -> int:
+        return self.glimpse_size // self.glimpse_patch_size
+
+    @property
+    def samples(self) -> int:
+        """Of all glimpses and eyes."""
+        return self.glimpse_size**2 * self.num_glimpses * self.num_eyes
+
     def validate(self) -> None:
+        if (self.min_glimpses or 0) > self.num_glimpses:
+            raise Error(f"mode.min_glimpses must not exceed mode.num_glimpses ({self.num_glimpses})")
+        if not (self.pixel_weight or self.classify_weight or self.lejepa_weight):
+            raise Error("there is no loss; set mode.pixel_weight, mode.classify_weight or mode.lejepa_weight")
+        if self.uses_gdpo and not (self.pixel_weight or self.classify_reward_weight):
+            raise Error("GDPO has no reward; set mode.pixel_weight or mode.classify_reward_weight")
         if self.glimpse_size % self.glimpse_patch_size:
             raise Error("mode.glimpse_patch_size must divide mode.glimpse_size")
         if self.classify_reward_weight and not self.classify_weight:
@@ -132,5 +179,27 @@ class VisionConfig(RunConfig):
     @property
     def canvas(self) -> Framing:
         """How a training image waits to be cropped."""
-        size = self.dataset.load_size or self.augment.resize_short or self.vision.image_size
+        resized = None if self.mode.own_resolution else self.augment.resize_short
+        size = self.dataset.load_size or resized or self.vision.image_size
         return Framing(size, self.vision.in_channels)
+
+    @property
+    def validation_framing(self) -> Framing | OwnSize:
+        return OwnSize(self.vision.in_channels, self.dataset.load_size) if self.mode.own_resolution else self.centre
+
+    @property
+    def training_framing(self) -> Framing | OwnSize:
+        return self.validation_framing if self.mode.own_resolution else self.canvas
+
+    @property
+    def cell_grid(self) -> int:
+        """Cells a side of a saccade model's reconstruction."""
+        return -(-self.vision.image_size // self.mode.cell_size)
+
+    @property
+    def sharp_augment(self) -> AugmentConfig:
+        """For glimpses, whose samples are not evenly spaced."""
+        return dataclasses.replace(self.augment, blur_prob=0.0)
+
+    def ignored(self) -> Iterator[tuple[str, str]]:
+        yield from ignored_keys(self)

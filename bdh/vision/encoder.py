@@ -58,15 +58,15 @@ class EncoderConfig(Options):
     def grid(self) -> int:
         return math.ceil(self.image_size / self.patch_size)
 
-    def _for_layer(self) -> dict[str, PyTree]:
+    def layer_arguments(self) -> dict[str, PyTree]:
         shared = {name: getattr(self, name) for name in fields(EncoderConfig).keys() & fields(LayerOptions).keys()}
         return {"n_embd": self.embed_dim, **shared}
 
     def layer_options(self) -> LayerOptions:
-        return _VisionLayerOptions(**self._for_layer())
+        return _VisionLayerOptions(**self.layer_arguments())
 
     def layer(self, rounds: int = 1) -> BDHLayer:
-        return BDHLayer(**self._for_layer() | {"n_layer": rounds}, attention=self.attention_mode)
+        return BDHLayer(**self.layer_arguments() | {"n_layer": rounds}, attention=self.attention_mode)
 
 
 class _VisionLayerOptions(BidirectionalOptions):

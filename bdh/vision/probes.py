@@ -1,6 +1,6 @@
 """Judging frozen features: a linear probe, nearest neighbours, and a measure of collapse."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -11,11 +11,13 @@ from bdh.training.batches import reading
 from bdh.training.task import Variables
 from bdh.vision.data.images import Images
 from bdh.vision.task import VisionTask
-from bdh.vision.trained import VisionModel
+from bdh.vision.trained import Inputs, VisionModel
 
 _PENALTIES = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)  # per example, on standardized features
 _NEIGHBOURS, _TEMPERATURE = 20, 0.07
-_ROWS = 64
+_ROWS, _BATCH_BYTES = 64, 1 << 27
+
+Describe = Callable[[Inputs], np.ndarray]
 
 
 class Labelled(NamedTuple):
@@ -64,10 +66,10 @@ def effective_rank(features: np.ndarray) -> float:
     return float(np.exp(-np.sum(shares * np.log(shares)))) if values[0] > 1e-6 else 1.0
 
 
-def _extract(images: Images, describe: Callable[[np.ndarray], np.ndarray]) -> Labelled:
-    batches = grain.MapDataset.source(images).map(lambda example: example["image"]).batch(_ROWS)  # type: ignore[arg-type]
-    with reading(batches) as source:
-        return Labelled(np.concatenate([describe(pixels) for pixels in source]), images.labels)
+def _extract(images: Images, describe: Describe) -> Labelled:
+    rows = min(_ROWS, max(_BATCH_BYTES // images.example_bytes, 1))
+    with reading(grain.MapDataset.source(images).batch(rows)) as source:
+        return Labelled(np.concatenate([describe(batch) for batch in source]), images.labels)
 
 
 def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict[str, Any]:
@@ -77,20 +79,20 @@ def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict
     """
     config = task.config
 
-    def summaries(model: VisionModel, steps: int | None = None) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda pixels: np.asarray(model.features(pixels, steps).summary)
+    def summaries(model: VisionModel, steps: int | None = None) -> Describe:
+        return lambda batch: np.asarray(model._features(batch, steps).summary)
 
     valid = _extract(task.valid_images, summaries(model))
     metrics: dict[str, Any] = {"effective_rank": effective_rank(valid.features)}
     if not task.source.classes:
         return metrics
-    splits = (Images(task.source.train, config.centre, config.dataset), task.valid_images)
+    splits = (Images(task.source.train, config.validation_framing, config.dataset), task.valid_images)
     train = _extract(splits[0], summaries(model))
     metrics |= {"linear_probe": ridge_accuracy(train, valid), "knn": knn_accuracy(train, valid)}
     if not baselines:
         return metrics
 
-    def probe(describe: Callable[[np.ndarray], np.ndarray]) -> float:
+    def probe(describe: Describe, splits: Sequence[Images] = splits) -> float:
         return ridge_accuracy(*(_extract(images, describe) for images in splits))
 
     fresh: Variables = jax.jit(task.init)(jax.random.key(config.seed))
@@ -101,6 +103,7 @@ def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict
         },
         "linear_probe_untrained": probe(summaries(type(model)(config, fresh, 0))),
         "linear_probe_pixels": probe(
-            lambda pixels: pixels[:, ::stride, ::stride].reshape(len(pixels), -1).astype(np.float32)
+            lambda batch: batch["image"][:, ::stride, ::stride].reshape(len(batch["image"]), -1).astype(np.float32),
+            [Images(listing, config.centre, config.dataset) for listing in task.source[:2]],
         ),
     }

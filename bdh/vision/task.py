@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ from bdh.vision.stem import Dense
 Batch = Mapping[str, Array]  # image (B, S, S, C) in [0, 1], and aspect, label and index (B,)
 
 _CPU_TOKENS = 600  # a core's share at once
-_SHOWN = 8  # images in a picture
+SHOWN = 8  # images in a picture
 
 
 class Result(NamedTuple):
@@ -96,8 +97,8 @@ class VisionTask(Task):
     def __init__(self, config: VisionConfig, train_framing: Framing | None = None) -> None:
         self.config, encoder = config, config.vision
         self.source = sources.locate(config.dataset, config.canvas.size)
-        self.train_images = Images(self.source.train, train_framing or config.canvas, config.dataset)
-        self.valid_images = Images(self.source.val, config.centre, config.dataset)
+        self.train_images = Images(self.source.train, train_framing or config.training_framing, config.dataset)
+        self.valid_images = Images(self.source.val, config.validation_framing, config.dataset)
         self.train_images.warn_of_skips("training")
         self.valid_images.warn_of_skips("validation")
         self.width = encoder.embed_dim
@@ -105,6 +106,11 @@ class VisionTask(Task):
         if (config.runtime.mesh.neuron or 1) > 1:
             encoder.layer_options().refuse(sharding.NEURON_SHARDING, **sharding.SPLITS_BY_NEURON)
         self.spans_batch = self.spans_batch or encoder.projection_batch_norm
+
+    @property
+    def data_summary(self) -> str:
+        sizes = f"{len(self.train_images):,} training and {len(self.valid_images):,} validation images"
+        return f"{sizes}, in {self.source.classes:,} classes" if self.source.classes else f"{sizes}, without classes"
 
     @property
     @abc.abstractmethod
@@ -153,6 +159,17 @@ class VisionTask(Task):
     def train_data(self) -> grain.MapDataset:
         return grain.MapDataset.source(self.train_images)
 
+    def train_stream(self, seed: int, batch_size: int) -> grain.MapDataset:
+        if not self._redraws:
+            return super().train_stream(seed, batch_size)
+        indices = grain.MapDataset.range(len(self.train_images)).seed(seed).shuffle().repeat()
+        return indices.map_with_index(lambda place, index: self.train_images.redrawn(index, (1, seed, place)))
+
+    @property
+    def _redraws(self) -> bool:
+        """Whether each training example is made afresh."""
+        return self.source.train.redraw is not None and self.config.mode.teacher.type != "features"
+
     def valid_data(self) -> grain.MapDataset:
         return self.mixed(grain.MapDataset.source(self.valid_images))
 
@@ -166,7 +183,7 @@ class VisionTask(Task):
 
     def show(self, variables: Variables) -> Result:
         """The objective's result on a few fixed validation images."""
-        return jax.device_get(self._show(variables, self.valid_data()[:_SHOWN].batch(_SHOWN)[0]))
+        return jax.device_get(self._show(variables, self.valid_data()[:SHOWN].batch(SHOWN)[0]))
 
     @functools.cached_property
     def _show(self) -> Any:
@@ -187,7 +204,7 @@ class VisionTask(Task):
     @functools.cached_property
     def _views(self) -> list[np.ndarray]:
         """Training images, above two augmented views of each."""
-        batch = self.mixed(grain.MapDataset.source(self.train_images))[:_SHOWN].batch(_SHOWN)[0]
+        batch = self.mixed(grain.MapDataset.source(self.train_images))[:SHOWN].batch(SHOWN)[0]
         batch = {**batch, "image": batch["image"] / np.float32(255)}
 
         @jax.jit
@@ -196,6 +213,9 @@ class VisionTask(Task):
             return one_view(self.config, batch, context)[0]
 
         return [batch["image"], np.asarray(view(0)), np.asarray(view(1))]
+
+    def files(self) -> Mapping[str, str]:
+        return {"classes.json": json.dumps(list(self.source.names), indent=0) + "\n"} if self.source.classes else {}
 
     def fingerprint(self) -> str:
         return digest([self.train_images.fingerprint, self.valid_images.fingerprint])

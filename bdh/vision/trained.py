@@ -1,30 +1,44 @@
 """A trained vision encoder, ready to use."""
 
 import functools
+import itertools
 import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import UInt8
+from jaxtyping import PyTree, UInt8
 from PIL import Image
 
 from bdh.errors import Error
 from bdh.training.task import Variables
 from bdh.vision.augment import normalize
 from bdh.vision.config import VisionConfig
-from bdh.vision.data.decoding import read_image, to_rgb
+from bdh.vision.data.decoding import OwnSize, Pixels, mipmap_texels, read_image, to_rgb
+from bdh.vision.data.sources import numbered
 from bdh.vision.encoder import Encoder, Features, Mode, Rollout
 
 _BATCH = 64
+_BATCH_PIXELS = 1 << 25  # of the pictures that are open at once, and so of a batch at their own size
+
+Inputs = dict[str, np.ndarray]  # as a framing's `inputs`, stacked
+
+
+def in_padded_rows(function: Callable[[Inputs], PyTree], batch: Inputs) -> PyTree:
+    """Rows are added up to a power of two, so that few shapes are compiled."""
+    rows = len(next(iter(batch.values())))
+    outputs = function({name: array[np.arange(1 << (rows - 1).bit_length()) % rows] for name, array in batch.items()})
+    return jax.tree.map(lambda array: np.asarray(array)[:rows], outputs)
 
 
 class VisionModel:
-    """What `bdh.load` returns for a vision run: the encoder as `model`, its `variables`, and `step`."""
+    """What `bdh.load` returns for a vision run: the encoder as `model`, its `variables`, `step` and `classes`."""
 
-    def __init__(self, config: VisionConfig, variables: Variables, step: int) -> None:
+    def __init__(self, config: VisionConfig, variables: Variables, step: int, classes: Sequence[str] = ()) -> None:
+        self.classes = list(classes) or numbered(len(variables["params"].get("probe", {}).get("bias", ())))
         self._config, self.step, self.steps = config, step, config.most_steps
         self.model: Any = Encoder(config.vision)
         self.variables = jax.device_put({"params": variables["params"]["encoder"]})
@@ -48,21 +62,10 @@ class VisionModel:
             >>> model.embed(images).shape, model.embed(images, patches=True).shape
             ((3, 8), (3, 2, 2, 8))
         """
-        if isinstance(images, str | os.PathLike | Image.Image):
-            images = [images]
-        elif getattr(images, "ndim", 4) not in (3, 4):
-            raise Error(f"images must have the shape (B, H, W, C), not {images.shape}")
-        elif getattr(images, "ndim", 4) == 3 and images.shape[-1] <= 4:
-            images = images[None]
         if steps is not None and steps < 0:
             raise Error(f"steps must be >= 0, not {steps}")
-        if not len(images):
-            raise Error("there are no images to embed")
-        parts = []
-        for first in range(0, len(images), _BATCH):
-            pixels = np.stack([self._config.centre.apply(self._open(each)) for each in images[first : first + _BATCH]])
-            parts.append(getattr(self.features(pixels, steps), "patches" if patches else "summary"))
-        return np.concatenate(parts)
+        features = (self._features(batch, steps) for _, batch in self._batches(images))
+        return np.concatenate([each.patches if patches else each.summary for each in features])
 
     def features(self, pixels: UInt8[np.ndarray, "B H W C"], steps: int | None = None) -> Features:
         """Encodes one batch of pixels as they are, without resizing or cropping.
@@ -81,16 +84,42 @@ class VisionModel:
             >>> features.summary.shape, features.patches.shape
             ((1, 8), (1, 4, 3, 8))
         """
-        padded = np.pad(pixels, [(0, 2 ** (len(pixels) - 1).bit_length() - len(pixels)), (0, 0), (0, 0), (0, 0)])
-        outputs = self._encode(self.variables, padded, self.steps if steps is None else steps)
-        return jax.tree.map(lambda array: np.asarray(array)[: len(pixels)], outputs)
+        return self._features(self._stacked(list(np.asarray(pixels))), steps)
+
+    def _features(self, batch: Inputs, steps: int | None) -> Features:
+        rounds = self.steps if steps is None else steps
+        return in_padded_rows(lambda batch: self._encode(self.variables, batch, rounds), batch)
+
+    def _stacked(self, pixels: Sequence[Pixels]) -> Inputs:
+        framing, room = self._config.validation_framing, 0
+        if isinstance(framing, OwnSize):  # a power of two, so that few shapes are compiled
+            room = 1 << max(mipmap_texels(*each.shape[:2]) for each in pixels).bit_length()
+        return jax.tree.map(lambda *each: np.stack(each), *(framing.inputs(each, room) for each in pixels))
+
+    def _batches(self, images: Any) -> Iterator[tuple[list[Image.Image], Inputs]]:
+        """The pictures that `embed` takes, a few at a time, and as the model takes them."""
+        if isinstance(images, str | os.PathLike | Image.Image):
+            images = [images]
+        elif getattr(images, "ndim", 4) not in (3, 4):
+            raise Error(f"images must have the shape (B, H, W, C), not {images.shape}")
+        elif getattr(images, "ndim", 4) == 3 and images.shape[-1] <= 4:
+            images = images[None]
+        if not len(images):
+            raise Error("there are no images")
+        pictures: list[Image.Image] = []
+        for picture in itertools.chain(map(self._open, images), [None]):
+            largest = max(each.width * each.height for each in [*pictures, picture] if each)
+            if pictures and (not picture or len(pictures) == _BATCH or (len(pictures) + 1) * largest > _BATCH_PIXELS):
+                yield pictures, self._stacked([self._config.validation_framing.apply(each) for each in pictures])
+                pictures = []
+            pictures += [picture] if picture else []
 
     @functools.cached_property
     def _encode(self) -> Any:
         return jax.jit(self._apply, static_argnums=2)
 
-    def _apply(self, variables: Variables, pixels: Array, steps: int) -> Features:
-        return self.model.apply(variables, normalize(pixels / 255), Mode(Rollout.of(steps)))
+    def _apply(self, variables: Variables, batch: Mapping[str, Array], steps: int) -> Features:
+        return self.model.apply(variables, normalize(batch["image"] / 255), Mode(Rollout.of(steps)))
 
     def _open(self, image: Any) -> Image.Image:
         if isinstance(image, str | os.PathLike):

@@ -57,9 +57,10 @@ REPOSITORIES = {
     "Salesforce/Webscale-RL": {
         "data/part-0.parquet": parquet(pretrain_text="T", domain="D", persona="P", question="Q", answer="A")
     },
-    "suayptalha/Poetry-Foundation-Poems": {"PoetryFoundationData.csv": b',Title,Poem,Poet\n0,Egg,"a\r\nb",X\n'},
+    "suayptalha/Poetry-Foundation-Poems": {"PoetryFoundationData.csv": b',Title,Poem,Poet\n0,Egg,"a\r\r\nb",X\n'},
     "mine/notes": {"train.jsonl": b'{"text": "learn"}\n', "held.jsonl": b'{"text": "check"}\n'},
-    "mine/corrupt": {"train.jsonl": b'{"text": "learn"}\n'},
+    "mine/xet": {"train.jsonl": b'{"text": "chunked"}\n'},
+    "mine/odd": {"part [1]/a.jsonl": b'{"text": "learn"}\n', "part 1/a.jsonl": b'{"text": "other"}\n'},
 }
 
 
@@ -72,8 +73,9 @@ def hub(path):
     data = REPOSITORIES.get("/".join(parts[1:3]), {}).get("/".join(parts[5:]))
     if data is None:
         return 404, {"X-Error-Code": "EntryNotFound"}, b""
-    checksum = hashlib.sha256(data + b"!" * (parts[2] == "corrupt")).hexdigest()
-    return 200, {"X-Repo-Commit": "a" * 40, "ETag": f'"{checksum}"'}, data
+    checksum = hashlib.sha256(data).hexdigest()
+    xet = {"X-Xet-Hash": "b" * 64, "X-Xet-Refresh-Route": "/unused"} if parts[2] == "xet" else {}
+    return 200, {"X-Repo-Commit": "a" * 40, "ETag": f'"{checksum}"', **xet}, data
 
 
 READ_ALL = """
@@ -81,6 +83,9 @@ import json, sys
 import bdh
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.corpus import prepare
+from huggingface_hub import file_download
+# Xet's own protocol is not imitated. The client files what it brings under the Xet hash, which is no SHA-256.
+file_download.xet_get = lambda incomplete_path, **_: incomplete_path.write_text('{"text": "chunked"}\\n')
 for options in json.loads(sys.argv[1]):
     try:
         found = prepare(DatasetConfig(cache_dir="cache", **options))
@@ -100,8 +105,10 @@ def test_every_hub_type_online_and_then_offline():
             {"type": "hugging_face", "repo_id": "mine/notes", "revision": "v1", "validation_files": ["held.jsonl"]},
             "learn\ncheck\n",
         ),
+        ({"type": "hugging_face", "repo_id": "mine/xet"}, "chunked\n"),
+        ({"type": "hugging_face", "repo_id": "mine/odd", "train_files": ["part [1]/*.jsonl"]}, "learn\n"),
     ]
-    bad = [{"type": "hugging_face", "repo_id": name} for name in ("mine/absent", "mine/corrupt")]
+    bad = [{"type": "hugging_face", "repo_id": "mine/absent"}]
 
     def read(url, options, **more):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
@@ -112,8 +119,8 @@ def test_every_hub_type_online_and_then_offline():
 
     options, expected = map(list, zip(*cases, strict=True))
     with serving(hub) as url:
-        *texts, absent, corrupt = read(url, options + bad)
+        *texts, absent = read(url, options + bad)
     assert texts == expected
+    assert next(Path("cache").glob("hub/*--xet/snapshots/*/train.jsonl")).resolve().name == "b" * 64
     assert "the download of mine/absent" in absent
-    assert "checksum" in corrupt
     assert read(url, options, HF_HUB_OFFLINE="1") == expected

@@ -111,9 +111,8 @@ def test_null_records_are_counted_aloud(capsys):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": ', "line 3: malformed JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b", "id": 1}', "line 2: no field 'text'; the fields are 'body', 'id'"),
+        ("a.jsonl", '\n{"body": "b", "id": 1}\n{"body": "c"}', "line 2: no field 'text'; the fields are 'body', 'id'"),
         ("a.jsonl", "[1, 2]", "line 1: a record must be a JSON object"),
-        ("a.jsonl", '{"text": "\\ud800"}', "line 1: the record is not usable text"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: malformed JSON"),
         ("a.json", '[{"text": "a"},\n\n{"text" "b"}, {"text": "long enough to go on"}]', "line 3: malformed JSON"),
         ("a.csv", "A title\nid;body\n1;a", "line 2: no field 'text'; the fields are 'id', 'body'"),
@@ -143,11 +142,11 @@ def test_an_oversized_record_is_refused(name, start, monkeypatch):
 def test_folders_globs_and_validation_files():
     for name in ["d/b.txt", "d/a.txt", "d/sub [1]/c.txt", "d/.DS_Store", "d/.git/x.txt", "d/Thumbs.db", "d/z.md"]:
         write(name, Path(name).stem * 2)
-    assert text_of("d") == "aabbcczz"
-    assert text_of("d/**/*.txt") == "aabbcc"
+    assert text_of("d") == "aa\nbb\ncc\nzz"
+    assert text_of("d/**/*.txt") == "aa\nbb\ncc"
     assert text_of("d/sub [1]") == "cc"
     split = prepared("d", validation_files=["d/b.txt"])
-    assert [split.tokenizer.decode(part) for part in (split.train, split.valid)] == ["aacczz", "bb"]
+    assert [split.tokenizer.decode(part) for part in (split.train, split.valid)] == ["aa\ncc\nzz", "bb"]
 
 
 def test_the_cache_is_reused_until_the_source_changes(monkeypatch):

@@ -117,7 +117,7 @@ def test_a_transformer_is_split_by_its_own_size():
 
 
 def test_without_a_device_the_plan_is_the_compilers():
-    plan = planning.plan(compose([TINY, {"training.grad_accum_steps": 2}]))
+    plan = planning.plan(compose([TINY, {"training.grad_accum_steps": 2, "optimizer.type": "adamw"}]))
     assert (plan.compiled, plan.micro_batches, plan.available_bytes) == (True, 2, None)
     assert 3 * 4 * plan.parameters < plan.state_bytes < 4 * 4 * plan.parameters  # weights and two moments
 

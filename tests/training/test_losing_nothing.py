@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -56,6 +58,25 @@ def test_a_stop_during_a_validation_loses_no_step(step, cap, killed, monkeypatch
     assert_identical(resumed.state, unbroken.state)
     assert resumed.history == unbroken.history
     assert (bdh.load("run", "best").step, saved()) == (bdh.load("unbroken", "best").step, saved("unbroken"))
+
+
+def test_a_signal_ends_a_command_that_is_still_compiling_and_damage_is_reported_once():
+    script = """
+import os, signal, time
+from bdh import cli
+from bdh.training.program import Program
+Program.dispatch = lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))
+assert [cli.main(["generate", "--workdir=damaged"]) for _ in range(8)] == [2] * 8
+cli.main(["train", "-c", "run/config.json", "--workdir=run", "--config.training.max_iters=4"])
+"""
+    for name in ("run", "damaged"):
+        shutil.copytree(DATA / "format_1" / "language", name)
+    for path in Path("damaged/checkpoints/2").glob("*/ocdbt.process_0/d/*"):
+        os.truncate(path, 100)
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert (ended.returncode, bdh.load("run").step) == (143, 2)
+    assert ended.stderr.count("error: no usable checkpoint") == 8
+    assert "Traceback" not in ended.stderr and "asyncio" not in ended.stderr
 
 
 def test_a_signal_ends_a_long_sample():

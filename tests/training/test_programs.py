@@ -34,7 +34,8 @@ def test_every_task_lowers_for_accelerators_with_bfloat16_products(name):
 
 def wide_step(multiplier, devices):
     model = {"mlp_internal_dim_multiplier": multiplier, "rotary_embedding": "rope_alibi"}
-    return compiled_step(TINY, {"model": model, "training.carry_state": True, "runtime.mesh.neuron": devices})
+    changes = {"training.carry_state": True, "runtime.mesh.neuron": devices, "optimizer.type": "adamw"}
+    return compiled_step(TINY, {"model": model, **changes})
 
 
 def test_neuron_shards_divide_the_memory_and_exchange_nothing_as_wide_as_n():

@@ -10,9 +10,11 @@ from PIL import Image
 import bdh
 from bdh.api.configs import compose
 from bdh.vision.saccade import canvas
-from bdh.vision.saccade.foveation import footprint
-from bdh.vision.saccade.model import RecurrentAttention, draw_action_inputs, fixed_actions, gaussian_log_prob, gaze_of
-from bdh.vision.saccade.task import SaccadeTask, rewards
+from bdh.vision.saccade.foveation import footprint, gaze_of
+from bdh.vision.saccade.model import RecurrentAttention
+from bdh.vision.saccade.objective import rewards
+from bdh.vision.saccade.policy import draw_action_inputs, fixed_actions, gaussian_log_prob
+from bdh.vision.saccade.task import SaccadeTask
 from tests.helpers import TINY_VISION, assert_close
 
 SACCADE = {
@@ -98,10 +100,9 @@ def test_the_canvas_puts_samples_where_they_were_taken(warp):
     def written():
         gaze = gaze_of(jnp.array([0.3, 0.65, 0.1]), 2.0)
         colours = bdh.glimpse(bdh.build_pyramid(ramps, 1), *gaze, size=12, warp=warp)
-        samples = canvas.Samples(
-            jnp.concatenate([colours, jnp.ones((12, 12, 1))], -1),
-            *footprint(gaze, size=12, warp=warp, side=32, levels=1),
-        )
+        places, spacing = footprint(gaze, size=12, warp=warp, side=32, levels=1)
+        values = jnp.concatenate([colours, jnp.ones((12, 12, 1))], -1)
+        samples = canvas.Samples(values, places, jnp.stack([spacing, spacing]))
         return canvas.write(jax.tree.map(lambda leaf: leaf[None, None, None], samples), 32)[0]
 
     memory = np.asarray(written())
@@ -137,6 +138,7 @@ def test_a_run_with_every_option_replays_its_rollouts_and_draws_the_gaze():
     assert {
         "hard_reward",
         "easy_reward",
+        "reward_correlation",
         "gate_pass_rate",
         "advantage_spread",
         "entropy",

@@ -2,13 +2,15 @@
 
 import codecs
 import dataclasses
+import re
 from typing import Literal
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
 from bdh.errors import Error
 from bdh.language.tokenizers import TokenizerConfig
+from bdh.logs import log_once
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "tokens"]
 
 _HUB = ("hugging_face", "deep_math", "tiny_chat", "webscale_rl", "poetry_foundation")
 _RECORDS = ("files", *_HUB)
@@ -116,6 +118,12 @@ class DatasetConfig(Options):
             raise Error("dataset.chat_field gives the whole text; unset dataset.answer_field, template and text_fields")
         if self.marks_ends and self.encoding == "raw":
             raise Error("dataset.encoding=raw may use every byte, which leaves none for an end token")
+        for key, text in {"template": self.template or "", "field_separator": self.field_separator}.items():
+            if (escape := re.search(r"\\[nt]", text)) and "\n" not in text:
+                log_once(
+                    f"dataset.{key} has {escape[0]} as a backslash and a letter. For a line break or a tab, "
+                    "quote the value as $'…' in the shell, or write it in a config file"
+                )
         if not self.pairs:
             raise Error("dataset.pairs needs at least one number")
         if self.is_synthetic and self.tokenizer != TokenizerConfig():

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxtyping import Int, UInt
 from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.json_types import Json
-from bdh.language.text import documents, parallel, sources, subwords
+from bdh.language.text import documents, parallel, sources, subwords, token_files
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.documents import ANSWER, END, FIRST, Piece
 from bdh.language.tokenizers import CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
@@ -21,7 +21,7 @@ from bdh.storage.files import cache_entry, cache_folder, digest, stamp, write_at
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2  # of the cache; raise it when the same source would give other files
+_VERSION = 3  # of the cache; raise it when the same source would give other files
 _CONTENTS = ("tokens.bin", "starts.bin", "answers.bin", "vocab.json", "corpus.json")
 _BATCH = 1 << 20  # characters tokenized at once
 
@@ -34,6 +34,10 @@ class Corpus:
     tokenizer: Tokenizer
     fingerprint: str  # of the tokens, the split and the vocabulary
     answers: Int[np.ndarray, "answers 2"] = dataclasses.field(default_factory=lambda: np.zeros((0, 2), int))  # spans
+
+    def __str__(self) -> str:
+        sizes = f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
+        return f"{sizes}, with a vocabulary of {self.tokenizer.vocab_size:,}"
 
 
 class _TooNarrow(Exception):
@@ -115,21 +119,36 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
+def _encoded(
+    source: sources.Source, paths: list[Path], tokenizer: Tokenizer
+) -> Iterator[tuple[np.ndarray, Sequence[int], Sequence[int]]]:
+    """The ids of some pieces, with each one's length and flags."""
+    config = source.config
+    if paths and all(documents.format_of(path, config) == "tokens" for path in paths):
+        if config.marks_ends or config.template or config.text_fields or config.max_records:
+            raise Error(f"{paths[0]} holds token ids, which have no records; unset the dataset options for those")
+        for path in paths:
+            for index, ids in enumerate(token_files.blocks(path, tokenizer)):
+                yield ids, [len(ids)], [FIRST * (index == 0)]
+        return
+    for batch in _batches(_pieces(source, paths)):
+        texts, flags = zip(*batch, strict=True)
+        try:
+            yield *tokenizer.encode_pieces(texts), flags
+        except UnicodeError as error:
+            raise Error(f"dataset.text is not valid Unicode: {error}") from error
+
+
 def _write(folder: Path, source: sources.Source, tokenizer: Tokenizer, dtype: np.dtype) -> None:
-    splits = [_pieces(source, paths) for paths in (source.train, *filter(None, [source.validation]))]
+    splits = [_encoded(source, paths, tokenizer) for paths in (source.train, *filter(None, [source.validation]))]
     content, ends, total = hashlib.blake2b(digest_size=16), [], 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "starts.bin").open("wb") as starts,
         (folder / "answers.bin").open("wb") as answers,
     ):
-        for pieces in splits:
-            for batch in _batches(pieces):
-                texts, flags = zip(*batch, strict=True)
-                try:
-                    ids, lengths = tokenizer.encode_pieces(texts)
-                except UnicodeError as error:
-                    raise Error(f"dataset.text is not valid Unicode: {error}") from error
+        for split in splits:
+            for ids, lengths, flags in split:
                 if source.config.marks_ends:
                     ended = np.bitwise_and(flags, END) > 0
                     ids = np.insert(ids.astype(np.int32), np.cumsum(lengths)[ended], tokenizer.end_token())

@@ -7,39 +7,53 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
 
 from bdh.errors import Error
-from bdh.language.text import chats
+from bdh.language.text import chats, token_files
 from bdh.language.text.config import DatasetConfig
-from bdh.language.text.decoding import open_text
+from bdh.language.text.decoding import BLOCK, COMPRESSED, Text, open_text
 from bdh.language.text.records import MAX_RECORD, read_rows
 
 logger = logging.getLogger(__name__)
 
+Files = Sequence[tuple[Path, str]]  # each with its format
 Piece = tuple[str, int]  # text, and the sum of the flags that hold for it
 FIRST, ANSWER, END = 1, 2, 4  # a document starts with it; it is an answer; the end token follows it
 
-_PIECE = 1 << 16  # characters
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+_FORMATS |= {".txt": "text", ".bin": "tokens"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_UNESCAPED_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the others stand for raw bytes
 _SLOT = re.compile(r"\{\{|\}\}|\{([^{}\"]+)\}")
 _LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 def format_of(path: Path, config: DatasetConfig) -> str:
-    return config.format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
+    """By the name that the user gave, or if that says nothing, by the name of a link's target."""
+
+    def by_name(path: Path) -> str | None:
+        return _FORMATS.get(next((s for s in path.suffixes[:-3:-1] if s.lower() not in COMPRESSED), "").lower())
+
+    format = config.format or by_name(path) or (path.is_symlink() and by_name(path.resolve())) or "text"
+    if format == "tokens" and not config.format and (config.encoding or token_files.holds_text(path)):
+        return "text"
+    return format
 
 
 def text_pieces(text: str) -> Iterator[Piece]:
-    return _cut(io.StringIO(text.removeprefix("\ufeff"), newline=None))
+    return _cut(Text(io.StringIO(text.removeprefix("\ufeff"), newline="\n")))
 
 
 def file_pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
     """The text of one split. `max_records` counts over all of its files."""
+    files = [(path, format_of(path, config)) for path in paths]
+    for path, format in files:
+        if format == "tokens":
+            raise token_files.uncovered(path, "which go with neither text files nor a vocabulary that is to be learned")
     if config.has_answers:
-        documents = itertools.chain.from_iterable(_answered(path, config) for path in paths)
+        documents = itertools.chain.from_iterable(_answered(*file, files, config) for file in files)
         return itertools.chain.from_iterable(itertools.islice(documents, config.max_records))
-    return _with_ends(_running_text(paths, config)) if config.end_token else _running_text(paths, config)
+    return _with_ends(_running_text(files, config)) if config.end_token else _running_text(files, config)
 
 
 def _with_ends(pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -47,22 +61,23 @@ def _with_ends(pieces: Iterator[Piece]) -> Iterator[Piece]:
         yield text, flags | END * (following & FIRST)
 
 
-def _answered(path: Path, config: DatasetConfig) -> Iterator[list[Piece]]:
+def _answered(path: Path, format: str, files: Files, config: DatasetConfig) -> Iterator[list[Piece]]:
     """A document for each record that has an answer."""
-    (fields, render), format, unanswered = _renderer(config), format_of(path, config), 0
+    (fields, render), unanswered, mended = _renderer(config), 0, 0
     if format == "text":
         raise Error(f"{path} is plain text, which has no fields for answers or chats; give records, or dataset.format")
     wanted = [config.chat_field] if config.chat_field else [*fields, str(config.answer_field)]
     if not config.chat_field and config.answer_field in fields:
         raise Error(f"the prompt holds dataset.answer_field ({config.answer_field}); it follows the prompt by itself")
-    for number, values in read_rows(path, format, config.encoding, wanted):
+    for number, values in read_rows(path, format, config.encoding, wanted, files):
         try:
             if config.chat_field:
                 turns = chats.turns(values[0])
             else:
                 *prompt, answer = map(_as_text, values)
                 turns = [(render(prompt) + config.field_separator * (config.template is None), answer)]
-            "".join(itertools.chain(*turns)).encode()
+            mended += sum(len(_SURROGATE.findall(text)) for text in itertools.chain(*turns))
+            turns = [(_SURROGATE.sub("\ufffd", prompt), _SURROGATE.sub("\ufffd", answer)) for prompt, answer in turns]
         except ValueError as error:
             raise _unusable(path, format, number, error) from error
         if any(answer for _, answer in turns):
@@ -72,6 +87,12 @@ def _answered(path: Path, config: DatasetConfig) -> Iterator[list[Piece]]:
             unanswered += 1
     if unanswered:
         logger.warning("%s: skipped %d records without an answer", path, unanswered)
+    _warn_of_halves(path, mended)
+
+
+def _warn_of_halves(path: Path, count: int) -> None:
+    if count:  # JSON can spell half of a surrogate pair
+        logger.warning("%s: %d halves of characters, such as an emoji that was cut, became U+FFFD", path, count)
 
 
 def _unusable(path: Path, format: str, number: int, error: ValueError) -> Error:
@@ -79,28 +100,35 @@ def _unusable(path: Path, format: str, number: int, error: ValueError) -> Error:
     return Error(f"{path}, {place}: the record is not usable text ({error}); mend or remove it")
 
 
-def _running_text(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
-    left = config.max_records
-    for path in paths:
+def _running_text(files: Files, config: DatasetConfig) -> Iterator[Piece]:
+    """A file that lacks its last line break gets one before the next, unless an end token will part them."""
+    left, last = config.max_records, "\n"
+    for path, format in files:
         if left == 0:
             return
-        if format_of(path, config) != "text":
-            records = _records(path, config)
-        elif left is None and config.template is None:
-            with open_text(path, config.encoding) as file:
-                yield from _cut(file)
-            continue
+        if format != "text":
+            pieces = _records(path, format, files, config)
         else:
-            records = _text_lines(path, config)
-        for piece in itertools.islice(records, left):
-            left = left and left - 1
-            yield from [piece] if len(piece[0]) <= _PIECE else _cut(io.StringIO(piece[0], newline="\n"))
+            pieces = _whole(path, config) if left is None and config.template is None else _text_lines(path, config)
+        for index, (text, flags) in enumerate(itertools.islice(pieces, left)):
+            if not (index or last.endswith("\n") or config.end_token or config.encoding == "raw"):
+                yield "\n", 0
+            left, last = left and left - 1, text
+            if len(text) <= 2 * BLOCK:
+                yield text, flags
+            else:
+                yield from _cut(Text(io.StringIO(text, newline="\n"), raw=True))
 
 
-def _cut(file: IO[str]) -> Iterator[Piece]:
+def _whole(path: Path, config: DatasetConfig) -> Iterator[Piece]:
+    with open_text(path, config.encoding) as file:
+        yield from _cut(file)
+
+
+def _cut(file: Text) -> Iterator[Piece]:
     """One document in pieces. They end where a word does, so that a subword tokenizer sees no seam."""
     rest, first = "", True
-    while block := file.read(_PIECE):
+    while block := file.read():
         text = rest + block
         word = _LAST_WORD_END.match(text, max(0, len(text) - 4096))
         end = word.end() if word else len(text)
@@ -131,7 +159,7 @@ def _text_lines(path: Path, config: DatasetConfig) -> Iterator[Piece]:
     if config.template is not None and list(fields) != ["text"]:
         raise Error(f"{path} is plain text, whose only field is 'text', but dataset.template asks for {fields}")
     with open_text(path, config.encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD), "")):
+        for number, line in enumerate(file.lines(MAX_RECORD)):
             if config.template is None:
                 yield line, number == 0
             elif not line.isspace():
@@ -143,20 +171,22 @@ def _as_text(value: object) -> str:
         return value
     if isinstance(value, bytes):
         return value.decode()
+    if chats.is_chat(value):
+        return chats.as_lines(value)
     return "" if value is None else json.dumps(value, ensure_ascii=False, default=str).strip('"')
 
 
-def _records(path: Path, config: DatasetConfig) -> Iterator[Piece]:
-    fields, render = _renderer(config)
-    format = format_of(path, config)
-    empty = partial = 0
+def _records(path: Path, format: str, files: Files, config: DatasetConfig) -> Iterator[Piece]:
+    (fields, render), halves = _renderer(config), _UNESCAPED_SURROGATE if config.encoding == "raw" else _SURROGATE
+    empty = partial = mended = 0
     try:
-        for number, values in read_rows(path, format, config.encoding, fields):
+        for number, values in read_rows(path, format, config.encoding, fields, files):
             try:
                 texts = [_as_text(value) for value in values]
                 text = render(texts)
-                if not text.isascii():  # JSON can spell half of a surrogate pair
-                    text.encode("utf-8", "surrogateescape" if config.encoding == "raw" else "strict")
+                if not text.isascii():
+                    text, count = halves.subn("\ufffd", text)
+                    mended += count
                 if len(text) > MAX_RECORD:
                     raise ValueError(f"it is longer than the limit of {MAX_RECORD:,} characters")
             except ValueError as error:
@@ -167,7 +197,8 @@ def _records(path: Path, config: DatasetConfig) -> Iterator[Piece]:
             else:
                 empty += 1
     finally:
+        _warn_of_halves(path, mended)
         if empty:
-            logger.warning("%s: skipped %d records whose fields are all null or empty", path, empty)
+            logger.warning("%s: skipped %d records whose fields are all null, missing or empty", path, empty)
         if partial:
-            logger.warning("%s: %d records have a null field, which counts as empty text", path, partial)
+            logger.warning("%s: %d records have a null or missing field, which counts as empty text", path, partial)

@@ -20,7 +20,7 @@ class PackedDocuments:
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self._corpus, self._length = corpus, length
-        self.tokenizer, self.fingerprint = corpus.tokenizer, corpus.fingerprint
+        self.tokenizer, self.fingerprint, self.summary = corpus.tokenizer, corpus.fingerprint, str(corpus)
         cut = len(corpus.train)
         self._train, self._valid = (
             self._spans(0, cut, "training"),

@@ -14,8 +14,8 @@ from bdh.language.text.records import MAX_RECORD
 
 
 def _sentences(path: Path, encoding: str | None) -> Iterator[str]:
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+    with open_text(path, encoding, whole_lines=True) as file:
+        for number, line in enumerate(file.lines(MAX_RECORD), 1):
             if len(line) > MAX_RECORD:
                 raise Error(f"{path}, line {number}: longer than the limit of {MAX_RECORD:,} characters; split it")
             yield line.removesuffix("\n")

@@ -4,14 +4,18 @@ import dataclasses
 import fnmatch
 import glob
 import logging
+import os
+import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from bdh.errors import Error
 from bdh.json_types import Json
 from bdh.language.text.config import DatasetConfig
+from bdh.language.text.documents import format_of
+from bdh.logs import log_once
 from bdh.storage.download import download, hub_errors, hub_file
 from bdh.storage.files import cache_folder, digest, files_under, is_stray
 
@@ -19,6 +23,15 @@ logger = logging.getLogger(__name__)
 
 _SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 _SHAKESPEARE_CHECKSUM = "sha256:86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|(sha\d+|md5|check)sums?)([-_]\w+)?(\.(md|txt|rst|cff|bib))?",
+    re.IGNORECASE,
+)
+_METADATA = re.compile(
+    r"(dataset[-_](infos?|dict|metadata)|datapackage|croissant|manifest|meta(data)?|state)\.(json|ya?ml|pkl)",
+    re.IGNORECASE,
+)
 
 _HUB_PRESETS: dict[str, dict[str, Json]] = {
     "deep_math": {
@@ -73,9 +86,8 @@ def locate(config: DatasetConfig) -> Source:
                 folder = folder / "shakespeare" / ("" if checksum else digest(config.url))
             return Source([download(config.url or _SHAKESPEARE_URL, folder / "input.txt", checksum)], [], config)
         case "files":
-            cache = cache_folder(config.cache_dir).resolve()
-            validation = [p for name in config.validation_files for p in _expand(name, "validation_files", cache)]
-            return _without_overlap(_expand(config.path or "", "path", cache), validation, config)
+            validation = [p for name in config.validation_files for p in _expand(name, "validation_files", config)]
+            return _without_overlap(_expand(config.path or "", "path", config), validation, config)
         case "parallel":
             validation = [path for name in config.validation_files for path in _by_language(name, config)]
             return _without_overlap(_by_language(config.path or "", config), validation, config)
@@ -107,23 +119,55 @@ def _by_language(pattern: str, config: DatasetConfig) -> list[Path]:
     return paths
 
 
-def _expand(pattern: str, key: str, cache: Path) -> list[Path]:
-    """The files that a name, a folder or a glob stands for."""
-    path = Path(pattern).expanduser()
-    if path.exists():
-        matches = [path]
-    else:
-        found = map(Path, glob.glob(str(path), recursive=True))
-        matches = sorted((match for match in found if not is_stray(match.name)), key=lambda match: match.parts)
+def _matches(base: Path, parts: Sequence[str]) -> Iterator[Path]:
+    """A glob's matches below `base`. A part that exists is taken as it stands, brackets and all."""
+    if not parts:
+        yield base
+    elif os.path.lexists(base / parts[0]):
+        yield from _matches(base / parts[0], parts[1:])
+    elif base.is_dir():
+        found = glob.glob(parts[0] + os.sep * (len(parts) > 1), root_dir=base, recursive=True)
+        found = found or glob.glob(_with_plain_brackets(parts[0]), root_dir=base, recursive=True) * ("[" in parts[0])
+        for name in [""] * (parts[0] == "**" and len(parts) > 1) + found:
+            if not is_stray(Path(name).name):
+                yield from _matches(base / name, parts[1:])
+
+
+def _with_plain_brackets(pattern: str) -> str:
+    return pattern.replace("[", "[[]")
+
+
+def _expand(pattern: str, key: str, config: DatasetConfig) -> list[Path]:
+    """The files that a name, a folder or a glob stands for. A link keeps its own name, which tells the format."""
+    path, cache = Path(pattern).expanduser(), cache_folder(config.cache_dir).resolve() / "tokens"
+    matches = sorted(_matches(Path(), path.parts), key=lambda match: match.parts)
     if not matches:
         raise Error(f"dataset.{key}: {pattern} does not exist or matches no file")
-    listed = (
-        file for match in map(Path.resolve, matches) for file in (files_under(match) if match.is_dir() else [match])
-    )
-    files = [file for file in dict.fromkeys(listed) if not file.is_relative_to(cache / "tokens")]
+    found: dict[Path, Path] = {}
+    for match in matches:
+        if match.is_dir():
+            found |= {file: file for file in files_under(match.resolve())}
+        else:
+            target = match.resolve()
+            found.setdefault(target, match.parent.resolve() / match.name if match.is_symlink() else target)
+    files = [file for file in found.values() if not file.is_relative_to(cache)]
     if not files:
         raise Error(f"dataset.{key}: {pattern} holds no files")
-    return files
+    return _without_paperwork(files, config)
+
+
+def _without_paperwork(files: list[Path], config: DatasetConfig) -> list[Path]:
+    """Leaves out the files that only describe a data set. Among code or Markdown, a README is text like the rest."""
+    data = [file for file in files if not _PAPERWORK.fullmatch(file.name) and not _METADATA.fullmatch(file.name)]
+    is_data_set = any(format_of(file, config) != "text" for file in data) or all(
+        ".txt" in file.name.lower() for file in data
+    )
+    kept = data if is_data_set else [file for file in files if not _METADATA.fullmatch(file.name)]
+    if not kept or len(kept) == len(files):
+        return files
+    names = sorted({file.name for file in set(files) - set(kept)})
+    log_once(f"Leaving out what describes the data: {', '.join(names[:10])}")
+    return kept
 
 
 def _with_preset(config: DatasetConfig) -> DatasetConfig:
@@ -153,7 +197,10 @@ def _from_hub(config: DatasetConfig) -> Source:
     def fetch(patterns: Sequence[str]) -> list[Path]:
         names = []
         for pattern in patterns:
-            found = sorted(fnmatch.filter(listing(), pattern)) if glob.has_magic(pattern) else [pattern]
+            found = [pattern]
+            if glob.has_magic(pattern):
+                known = sorted(listing())
+                found = fnmatch.filter(known, _with_plain_brackets(pattern)) or fnmatch.filter(known, pattern)
             if not found:
                 raise Error(f"{config.repo_id} has no file that matches {pattern}; it has {', '.join(listing()[:20])}")
             names += found

@@ -25,7 +25,7 @@ class TextWindows:
         if len(corpus.valid) < 2:
             raise Error("the corpus is too short to validate on; give more text or lower dataset.train_split_ratio")
         self._corpus, self._length, self._carried = corpus, length, carried
-        self.tokenizer, self.fingerprint = corpus.tokenizer, corpus.fingerprint
+        self.tokenizer, self.fingerprint, self.summary = corpus.tokenizer, corpus.fingerprint, str(corpus)
 
     def epoch(self) -> grain.MapDataset:
         return epoch(self._corpus.train, self._length)

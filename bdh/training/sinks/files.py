@@ -37,7 +37,7 @@ def pixels(values: np.ndarray) -> np.ndarray:
     return np.round(np.clip(np.nan_to_num(np.asarray(values)), 0, 1) * 255).astype(np.uint8)
 
 
-def _encode(value: Artifact) -> tuple[str, bytes]:
+def encode(value: Artifact) -> tuple[str, bytes]:
     if isinstance(value, str):
         return "txt", value.encode()
     data = io.BytesIO()
@@ -59,7 +59,7 @@ class ArtifactSink(Sink):
         self._folder = folder
 
     def on_artifact(self, step: int, name: str, value: Artifact) -> None:
-        suffix, data = _encode(value)
+        suffix, data = encode(value)
         write_atomically(self._folder / f"{name}-{step:07d}.{suffix}", data)
 
 

@@ -6,19 +6,23 @@ from typing import Literal
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option
 from bdh.errors import Error
 
-_NAMED = ("cifar10", "cifar100", "imagenette")
+_FOLDERS = ("image_folder", "imagenette")
+_DIGITS = ("cluttered_mnist",)
+_NAMED = ("cifar10", "cifar100", "imagenette", *_DIGITS)
 
 
 @dataclasses.dataclass(frozen=True)
 class ImagesConfig(Options):
     prefix = "dataset."
 
-    type: Literal["shapes", "image_folder", "cifar10", "cifar100", "imagenette"] = option(
+    type: Literal["shapes", "image_folder", "cifar10", "cifar100", "imagenette", "cluttered_mnist"] = option(
         "shapes", "Where the images come from."
     )
     path: str | None = option(
-        None, "The folder; a named set is downloaded without one.", only=("image_folder", *_NAMED)
+        None, "The folder, or mnist.npz; a named set is downloaded without one.", only=("image_folder", *_NAMED)
     )
+    train_dir: str | None = option(None, "The subfolder that trains; found by its name by default.", only=_FOLDERS)
+    val_dir: str | None = option(None, "The subfolder that validates, likewise.", only=_FOLDERS)
     url: str | None = option(None, "A mirror of the named set's archive.", only=_NAMED)
     cache_dir: str | None = option(None, "For downloads and pixels; $BDH_CACHE_DIR or ~/.cache/bdh by default.")
     max_records: int | None = option(None, "Caps each split, evenly across classes.", POSITIVE)
@@ -29,7 +33,10 @@ class ImagesConfig(Options):
         only=("image_folder",),
     )
     load_size: int | None = option(
-        None, "The side at which training images wait to be cropped; augment.resize_short by default.", POSITIVE
+        None,
+        "The side at which training images wait to be cropped; augment.resize_short by default. "
+        "At their own resolution, pictures with more than its square of pixels are shrunk to that.",
+        POSITIVE,
     )
     max_pixels: int = option(80_000_000, "A larger image is an error.", POSITIVE)
     max_cache_gb: float = option(8.0, "A split whose pixels need more is decoded as it is read.", NON_NEGATIVE)
@@ -39,7 +46,11 @@ class ImagesConfig(Options):
         Check(lambda x: 0 < x <= 0.8, "in (0, 0.8]"),
         only=("shapes",),
     )
-    clutter: int = option(0, "Dull strokes scattered over the ground.", NON_NEGATIVE, only=("shapes",))
+    clutter: int = option(0, "Dull strokes, or pieces of other digits.", NON_NEGATIVE, only=("shapes", *_DIGITS))
+    side: int = option(60, "Of the picture.", Check(lambda x: 28 <= x <= 4096, "from 28 to 4,096"), only=_DIGITS)
+    validate_on: Literal["held_out", "test"] = option(
+        "held_out", "The last twelfth of the training digits, which never trains; or the test digits.", only=_DIGITS
+    )
 
     def validate(self) -> None:
         if self.type == "image_folder" and not self.path:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import logging
+import itertools
 import tarfile
-import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +13,13 @@ from PIL import Image
 
 from bdh.errors import Error, first_line
 from bdh.storage.download import download
-from bdh.storage.files import cache_folder, digest, files_under, is_stray, staged, stamp
-from bdh.vision.data import shapes
+from bdh.storage.files import cache_folder, digest, staged, stamp
+from bdh.vision.data import digits, folders, shapes
 from bdh.vision.data.config import ImagesConfig
-from bdh.vision.data.decoding import EXTENSIONS, read_image
-
-logger = logging.getLogger(__name__)
+from bdh.vision.data.decoding import Unreadable, read_image
 
 _SHAPES = {"train": 24_000, "val": 2_400}
-_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_FEW = 8  # images
 _ARCHIVES = {
     "cifar10": ("https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "md5:c32a1d4ab5d03f1284b67883e8d87530"),
     "cifar100": ("https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz", "md5:03b5dce01913d631647c71ecec9e9cb8"),
@@ -42,6 +39,7 @@ class Listing:
     open: Callable[[Any], Image.Image]
     name: str  # says which images these are
     version: str  # changes when they do
+    redraw: Callable[[Any, tuple[int, ...]], Image.Image] | None = None  # from an item and a seed, for training
 
     def subset(self, chosen: np.ndarray, note: Any) -> "Listing":
         items = [self.items[index] for index in chosen]
@@ -51,14 +49,24 @@ class Listing:
 class Source(NamedTuple):
     train: Listing
     val: Listing
-    classes: int  # 0 without labels
+    names: Sequence[str]  # of the classes; empty without labels
     drawn: bool = False  # whether the split is a draw from one folder, which any new file changes
+
+    @property
+    def classes(self) -> int:
+        return len(self.names)
+
+
+def numbered(classes: int) -> list[str]:
+    return [str(label) for label in range(classes)]
 
 
 def locate(config: ImagesConfig, size: int) -> Source:
     """`size` is the side at which shapes are drawn."""
     if config.type == "shapes":
-        source = Source(_shapes(config, size, "train"), _shapes(config, size, "val"), len(shapes.CLASSES))
+        source = Source(_shapes(config, size, "train"), _shapes(config, size, "val"), shapes.CLASSES)
+    elif config.type == "cluttered_mnist":
+        source = _digits(config)
     else:
         root = Path(config.path).expanduser().resolve() if config.path else _fetched(config)
         if not root.is_dir():
@@ -91,6 +99,28 @@ def _shapes(config: ImagesConfig, size: int, split: str) -> Listing:
     return Listing(range(len(labels)), labels, draw, name, digest(Path(shapes.__file__).read_bytes().hex()))
 
 
+def _digits(config: ImagesConfig) -> Source:
+    if config.path:
+        path = Path(config.path).expanduser().resolve()
+        path = path / "mnist.npz" if path.is_dir() else path
+    else:
+        target = cache_folder(config.cache_dir) / ("mnist" + (f"-{digest(config.url)}" if config.url else "") + ".npz")
+        path = download(config.url or digits.URL, target, None if config.url else digits.CHECKSUM)
+
+    def listing(split: str, images: np.ndarray, labels: np.ndarray) -> Listing:
+        if not len(labels):
+            raise Error(f"{path} has too few digits to train and validate")
+        draw = functools.partial(digits.draw, images, side=config.side, clutter=config.clutter)
+        name, number = digest(["digits", path, split, config.side, config.clutter]), len(split)
+        version = digest([stamp([path]), Path(digits.__file__).read_bytes().hex()])
+        return Listing(range(len(labels)), labels, lambda index: draw(index, (number, index)), name, version, draw)
+
+    images, labels = digits.read(path, "train")
+    cut = len(labels) * 11 // 12
+    held_out = digits.read(path, "test") if config.validate_on == "test" else (images[cut:], labels[cut:])
+    return Source(listing("train", images[:cut], labels[:cut]), listing(config.validate_on, *held_out), numbered(10))
+
+
 def _fetched(config: ImagesConfig) -> Path:
     url, checksum = _ARCHIVES[config.type]
     folder = cache_folder(config.cache_dir) / (config.type + (f"-{digest(config.url)}" if config.url else ""))
@@ -104,7 +134,7 @@ def _fetched(config: ImagesConfig) -> Path:
                 raise Error(
                     f"{archive} cannot be unpacked ({first_line(error)}); delete it to fetch it anew"
                 ) from error
-    inside = _subfolders(folder)
+    inside = folders.subfolders(folder)
     return inside[0] if len(inside) == 1 else folder
 
 
@@ -131,55 +161,48 @@ def _cifar(root: Path, kind: str) -> Source:
         )
 
     patterns = ("data_batch_*.bin", "test_batch.bin") if kind == "cifar10" else ("train.bin", "test.bin")
-    return Source(listing(patterns[0]), listing(patterns[1]), classes)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_stray(entry.name))
-
-
-def _images_by_class(folder: Path) -> tuple[list[Path], list[str]]:
-    """The files, and the name of each one's class folder, or "" for a file outside any."""
-    found = files_under(folder)
-    files = [file for file in found if file.suffix.lower() in EXTENSIONS]
-    if not files:
-        raise Error(f"{folder} holds no images; the known extensions are {' '.join(sorted(EXTENSIONS))}")
-    if len(files) < len(found):
-        example = next(file for file in found if file.suffix.lower() not in EXTENSIONS)
-        logger.info("Ignoring %d files that are not images, such as %s", len(found) - len(files), example)
-    depth = len(folder.parts)
-    # macOS spells accents in another way than Linux does.
-    names = [unicodedata.normalize("NFC", file.parts[depth]) if len(file.parts) > depth + 1 else "" for file in files]
-    if "" in names and any(names):
-        raise Error(f"{files[names.index('')]} lies beside class folders; move it into one, or out of {folder}")
-    return files, names
+    return Source(listing(patterns[0]), listing(patterns[1]), numbered(classes))
 
 
 def _folder(root: Path, config: ImagesConfig) -> Source:
-    inside = {entry.name.lower(): entry for entry in _subfolders(root)}
-    held_out = next((inside[name] for name in _VALIDATION_NAMES if name in inside), None) if "train" in inside else None
-    files, names = _images_by_class(inside.get("train", root))
-    classes = {name: label for label, name in enumerate(sorted(set(names) - {""}))}
+    training, held_out = folders.splits(root, config.train_dir, config.val_dir)
+    classes = {name: label for label, name in enumerate(sorted(set(training.classes) - {""}))}
 
-    def listing(folder: Path, files: list[Path], names: list[str]) -> Listing:
-        labels = np.array([classes.get(name, 0) for name in names])
-        present = [file for file in files if file.exists()]  # a dangling link is skipped when it is read
+    def listing(split: folders.Split) -> Listing:
+        labels = np.array([classes.get(name, 0) for name in split.classes])
+        present = [file for file in split.files if file.exists()]  # a dangling link is skipped when it is read
         read = functools.partial(read_image, max_pixels=config.max_pixels)
-        return Listing(
-            files, labels, read, digest([folder, config.max_pixels]), digest([stamp(present), list(classes)])
-        )
+        name = digest([split.name, config.max_pixels])
+        return Listing(split.files, labels, read, name, digest([stamp(present), list(classes)]))
 
-    train = listing(root, files, names)
+    train = listing(training)
     if held_out is not None:
-        files, names = _images_by_class(held_out)
-        if classes and (unknown := sorted(set(names) - set(classes))):
-            what = f"classes that training lacks: {', '.join(unknown[:10])}" if any(unknown) else "no class folders"
-            raise Error(f"{held_out} has {what}; its folders must be named as those under train")
-        return Source(train, listing(held_out, files, names), len(classes))
+        return Source(train, listing(held_out), list(classes))
 
     ratio, sizes = config.train_split_ratio, np.bincount(train.labels)[train.labels]
     trains = _ranks(train.labels) < np.maximum(np.floor(sizes * ratio + 1e-9), 1)
+    trains = _with_readable_sides(train, trains)
     if trains.all():
         raise Error(f"{root} has too few images to hold any out for validation")
     parts = (train.subset(np.flatnonzero(trains == side), [ratio, side]) for side in (True, False))
-    return Source(next(parts), next(parts), len(classes), drawn=True)
+    return Source(next(parts), next(parts), list(classes), drawn=True)
+
+
+def _with_readable_sides(listing: Listing, trains: np.ndarray) -> np.ndarray:
+    """Where a class's few validation or training images are all unreadable, it takes one from the other side."""
+
+    @functools.cache
+    def readable(index: int) -> bool:
+        try:
+            return bool(listing.open(listing.items[index]))
+        except Unreadable:
+            return False
+
+    trains = trains.copy()
+    for members in (np.flatnonzero(listing.labels == label) for label in np.unique(listing.labels)):
+        for side, spare in ((True, 1), (False, 2)):
+            own, other = members[trains[members] == side], members[trains[members] != side]
+            if 0 < len(own) <= _FEW and not any(map(readable, own)):
+                donors = list(itertools.islice(filter(readable, other[::-1]), spare))
+                trains[donors[: len(donors) == spare]] = side
+    return trains

@@ -35,6 +35,16 @@ class Gaze(NamedTuple):
         return cls(jnp.clip(center, 0.001, 0.999), jnp.clip(sigma, 0.001, radius), radius)
 
 
+def sigma_of(width: Array) -> Array:
+    """From the third number of an action."""
+    low, high = SIGMA_RANGE
+    return low + (high - low) * jnp.clip(width, 0, 1)
+
+
+def gaze_of(action: Float[Array, "3"], radius_scale: float) -> Gaze:
+    return Gaze.clamped(action[:2], sigma_of(action[2]), radius_scale * sigma_of(action[2]))
+
+
 def unwarp(gaze: Gaze, places: np.ndarray, size: int, short_side: int) -> tuple[Array, Array]:
     """The offset from the centre and the stretch, both in image pixels, at output positions along an axis."""
     half, spread = max(size / 2, 1), gaze.sigma * short_side * math.sqrt(2)

@@ -1,0 +1,165 @@
+"""Which images of a folder train, which validate, and of what class each is."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from bdh.errors import Error
+from bdh.storage.files import files_under, is_stray
+from bdh.vision.data import decoding
+
+logger = logging.getLogger(__name__)
+
+# In the order of preference for validation.
+_SPLITS = ("train(ing)?", "val(id|idation)?", "dev|eval(uation)?|h[eo]ldout", "test(ing)?")
+_TRAIN, _TEST = 0, len(_SPLITS) - 1
+_MANY_SKIPPED = 0.1
+
+
+class Split(NamedTuple):
+    name: str  # where it is
+    files: list[Path]
+    classes: list[str]  # each file's, or "" for a file outside any class folder
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_stray(entry.name))
+
+
+def _rank(folder: Path, loosely: bool = False) -> int | None:
+    """Which split the folder is named for. Loosely, the name may have other words, as seg_train has."""
+    words = re.findall("[a-z]+", folder.name.lower())
+    for rank, pattern in enumerate(_SPLITS):
+        if any(
+            re.fullmatch(f"({pattern})(set|data|images)?", word) for word in (words if loosely else ["".join(words)])
+        ):
+            return rank
+    return None
+
+
+def _class_name(folder: str) -> str:
+    return unicodedata.normalize("NFC", folder)  # macOS spells accents in another way than Linux does
+
+
+def _unwrapped(folder: Path, classes: Collection[str] = ()) -> Path:
+    """Inside a lone folder that holds folders, such as unpacking an archive leaves."""
+    for _ in range(8):  # a link may lead in a circle
+        inside = subfolders(folder)
+        if len(inside) != 1 or _class_name(inside[0].name) in classes or not subfolders(inside[0]):
+            break
+        if any(entry.suffix.lower() in decoding.extensions() for each in (folder, *inside) for entry in each.iterdir()):
+            break
+        folder = inside[0]
+    return folder
+
+
+def _listed(folder: Path) -> Split:
+    found, known, depth = files_under(folder), decoding.extensions(), len(folder.parts)
+    names = {file: _class_name(file.parts[depth]) if len(file.parts) > depth + 1 else "" for file in found}
+    files = [file for file in found if file.suffix.lower() in known]
+    others = [file for file in found if file.suffix.lower() not in known]
+    hint = ". HEIC photos need an extra, as in pip install '.[heic]'"
+    hint *= any(file.suffix.lower() in decoding.HEIC for file in others)
+    if not files:
+        raise Error(f"{folder} holds no images; the known extensions are {' '.join(sorted(known))}{hint}")
+    classes = [names[file] for file in files]
+    if lost := sorted(set(names.values()) - {"", *classes}):
+        logger.warning("%s has no image in %s, which so is no class%s", folder, ", ".join(lost[:10]), hint)
+    if others:
+        level = logging.WARNING if hint or len(others) > _MANY_SKIPPED * len(found) else logging.INFO
+        logger.log(
+            level, "Ignoring %d of %d files that are no images, such as %s%s", len(others), len(found), others[0], hint
+        )
+    if "" in classes and any(classes):
+        raise Error(f"{files[classes.index('')]} lies beside class folders; move it into one, or out of {folder}")
+    return Split(str(folder), files, classes)
+
+
+def _as_trained(held_out: Split, train: Split) -> Split | None:
+    """With its classes spelled as in training; None if it has no labels that training knows."""
+    known = set(train.classes) - {""}
+    spelled = {name.casefold(): name for name in sorted(known)}
+    classes = [name if name in known else spelled.get(name.casefold(), name) for name in held_out.classes]
+    if known and not known & set(classes):
+        return None
+    if known and (unknown := sorted(set(classes) - known)):
+        raise Error(
+            f"{held_out.name} has classes that training lacks: {', '.join(unknown[:10])}; "
+            f"its folders must be named as those of {train.name}"
+        )
+    return held_out._replace(classes=classes)
+
+
+def _split_folders(root: Path) -> dict[Path, int | None] | None:
+    """Each subfolder's rank, or None if they are classes."""
+    inside = {folder: {each.name for each in subfolders(folder)} for folder in subfolders(root)}
+    exact, loose = ({folder: _rank(folder, loosely) for folder in inside} for loosely in (False, True))
+    trains = [folder for folder in inside if loose[folder] == _TRAIN]
+    alike = len(inside) > 1 and len(set.intersection(*inside.values())) > 1
+    if trains and (None not in loose.values() or alike):
+        return loose
+    if any(exact[folder] == _TRAIN and (len(inside[folder]) > 1 or any(exact.values())) for folder in trains):
+        return loose
+    if alike:
+        raise Error(
+            f"the folders in {root} hold the same class folders, so they look like splits, but none is named train; "
+            "set dataset.train_dir and dataset.val_dir, or dataset.train_dir=. if they are classes"
+        )
+    return None
+
+
+def _splits_within_classes(root: Path) -> tuple[Split, Split] | None:
+    """For cat/train, cat/val, dog/train, …"""
+    ranks = [{_rank(each) for each in subfolders(folder)} for folder in subfolders(root)]
+    if not ranks or any(None in each or _TRAIN not in each or len(each) < 2 for each in ranks):
+        return None
+    whole, depth = _listed(root), len(root.parts) + 1
+    found = [_rank(Path(file.parts[depth])) if len(file.parts) > depth + 1 else _TRAIN for file in whole.files]
+
+    def split(rank: int) -> Split:
+        chosen = [index for index, own in enumerate(found) if own == rank]
+        return Split(f"{root} {rank}", [whole.files[i] for i in chosen], [whole.classes[i] for i in chosen])
+
+    return (split(_TRAIN), split(min(filter(None, found)))) if any(found) and _TRAIN in found else None
+
+
+def _chosen(root: Path, key: str, name: str) -> Path:
+    if not (folder := (root / Path(name).expanduser()).resolve()).is_dir():
+        raise Error(f"dataset.{key}: {folder} is not a folder; give its name within dataset.path")
+    return folder
+
+
+def splits(root: Path, train_dir: str | None, val_dir: str | None) -> tuple[Split, Split | None]:
+    """The training images, and those that validate if a folder has them."""
+    if train_dir:
+        train_folder, candidates = _chosen(root, "train_dir", train_dir), []
+    else:
+        root = root if val_dir else _unwrapped(root)
+        if not val_dir and (both := _splits_within_classes(root)):
+            return both
+        ranks = _split_folders(root) or {root: _TRAIN}
+        ordered = sorted(ranks, key=lambda each: (ranks[each] is None, ranks[each], _rank(each) is None))
+        train_folder, candidates = _unwrapped(ordered[0]), ordered[1:]
+    if val_dir:
+        val_folder = _chosen(root, "val_dir", val_dir)
+        if train_folder.is_relative_to(val_folder) or val_folder.is_relative_to(train_folder):
+            raise Error(
+                f"{train_folder} would train and {val_folder} validate, but they overlap; set dataset.train_dir"
+            )
+        train = _listed(train_folder)
+        if (held_out := _as_trained(_listed(val_folder), train)) is None:
+            raise Error(f"dataset.val_dir: {val_folder} has none of the class folders of {train_folder}")
+        return train, held_out
+
+    train, held_out = _listed(train_folder), None
+    for folder in candidates:
+        rank = _rank(folder, loosely=True)
+        if held_out or not rank or not files_under(folder):
+            level = logging.INFO if held_out and rank == _TEST else logging.WARNING
+            logger.log(level, "%s is not used; dataset.train_dir and dataset.val_dir choose the splits", folder)
+        elif (held_out := _as_trained(_listed(_unwrapped(folder, set(train.classes))), train)) is None:
+            logger.warning("%s has no labels in folders named as the classes, so it does not validate", folder)
+    return train, held_out
