@@ -10,6 +10,6 @@ def get_config():
     return {
         "dataset": {"train_split_ratio": 0.98},
         "model": {"mlp_internal_dim_multiplier": 6, "memory_span": 500, "shifted_heads": 2, "share_weights": False},
-        "training": {"block_size": 1024, "batch_size": 2, "max_iters": 3000, "eval_frequency": 1000},
+        "training": {"block_size": 1024, "batch_size": 2, "max_iters": 2400, "eval_frequency": 800},
         "optimizer": {"learning_rate": 8e-3},
     }

@@ -29,7 +29,8 @@ def jsonl(*records):
 
 @pytest.mark.parametrize("path", ["snapshot/a.jsonl", "snapshot/*.jsonl", "snapshot", "latest"])
 def test_a_link_has_the_format_of_its_name_or_else_of_its_target(path):
-    write("blobs/9f2c", write("b.jsonl", record := jsonl({"text": "one"})) and record)
+    for name in ("blobs/9f2c", "b.jsonl"):
+        write(name, jsonl({"text": "one"}))
     Path("snapshot").mkdir()
     os.symlink("../blobs/9f2c", "snapshot/a.jsonl")
     os.symlink("b.jsonl", "latest")
@@ -92,6 +93,7 @@ def test_a_stray_carriage_return_shifts_no_pair():
         ("a.csv", "text ; id\none ; 1\ntwo ; 2\n", "one\ntwo\n"),
         ("a.csv", "id,text\n1,  indented\n", "  indented\n"),
         ("a.jsonl", '{"text": "one"}\n{"text": NaN}\n{"id": 3}\n{"text": "two"}', "one\ntwo\n"),
+        ("array.jsonl", '[\n {"text": "one"},\n {"text": "two"}\n]', "one\ntwo\n"),
         ("columns.json", '{"id": {"0": 7, "5": 8}, "text": {"0": "one", "5": "two"}}', "one\ntwo\n"),
         ("lists.json", '{"id": [7, 8], "text": ["one", "two"]}', "one\ntwo\n"),
         ("index.json", '{"0": {"text": "one"}, "5": {"text": "two"}}', "one\ntwo\n"),
@@ -134,6 +136,11 @@ def test_half_an_emoji_is_replaced_and_counted(options, capsys):
     path = write("a.jsonl", jsonl({"text": "cut \ud83d", "a": "b"}, {"text": "\ude00 \U0001f600", "a": "b"}))
     assert [char for char in text_of(path, **options) if ord(char) > 127] == ["\ufffd", "\ufffd", "\U0001f600"]
     assert "a.jsonl: 2 halves of characters" in capsys.readouterr().err
+
+
+def test_a_prompt_with_a_missing_field_is_counted(capsys):
+    prepared(write("a.jsonl", jsonl({"text": "why", "a": "b"}, {"a": "c"})), answer_field="a")
+    assert "1 records have a null or missing field" in capsys.readouterr().err
 
 
 def test_a_backslash_and_an_n_get_a_hint(capsys):

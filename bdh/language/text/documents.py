@@ -63,7 +63,7 @@ def _with_ends(pieces: Iterator[Piece]) -> Iterator[Piece]:
 
 def _answered(path: Path, format: str, files: Files, config: DatasetConfig) -> Iterator[list[Piece]]:
     """A document for each record that has an answer."""
-    (fields, render), unanswered, mended = _renderer(config), 0, 0
+    (fields, render), unanswered, partial, mended = _renderer(config), 0, 0, 0
     if format == "text":
         raise Error(f"{path} is plain text, which has no fields for answers or chats; give records, or dataset.format")
     wanted = [config.chat_field] if config.chat_field else [*fields, str(config.answer_field)]
@@ -81,18 +81,21 @@ def _answered(path: Path, format: str, files: Files, config: DatasetConfig) -> I
         except ValueError as error:
             raise _unusable(path, format, number, error) from error
         if any(answer for _, answer in turns):
+            partial += None in values
             pieces = [piece for prompt, answer in turns for piece in ((prompt, 0), (answer, ANSWER | END))]
             yield [(pieces[0][0] or "\n", FIRST), *pieces[1:]]
         else:
             unanswered += 1
     if unanswered:
         logger.warning("%s: skipped %d records without an answer", path, unanswered)
-    _warn_of_halves(path, mended)
+    _warn_of_repairs(path, partial, mended)
 
 
-def _warn_of_halves(path: Path, count: int) -> None:
-    if count:  # JSON can spell half of a surrogate pair
-        logger.warning("%s: %d halves of characters, such as an emoji that was cut, became U+FFFD", path, count)
+def _warn_of_repairs(path: Path, partial: int, halves: int) -> None:
+    if partial:
+        logger.warning("%s: %d records have a null or missing field, which counts as empty text", path, partial)
+    if halves:  # JSON can spell half of a surrogate pair
+        logger.warning("%s: %d halves of characters, such as an emoji that was cut, became U+FFFD", path, halves)
 
 
 def _unusable(path: Path, format: str, number: int, error: ValueError) -> Error:
@@ -197,8 +200,6 @@ def _records(path: Path, format: str, files: Files, config: DatasetConfig) -> It
             else:
                 empty += 1
     finally:
-        _warn_of_halves(path, mended)
+        _warn_of_repairs(path, partial, mended)
         if empty:
             logger.warning("%s: skipped %d records whose fields are all null, missing or empty", path, empty)
-        if partial:
-            logger.warning("%s: %d records have a null or missing field, which counts as empty text", path, partial)

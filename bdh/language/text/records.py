@@ -42,7 +42,9 @@ def _objects(path: Path, format: str, encoding: str | None, fields: Sequence[str
         yield from _parquet(path, fields)
     elif format in ("json", "jsonl"):
         with open_text(path, encoding) as file:
-            yield from _json_lines(path, file) if format == "jsonl" else _json_values(path, file, fields)
+            by_line = format == "jsonl" and not file.read().lstrip().startswith("[")  # an array under the wrong name
+        with open_text(path, encoding) as file:
+            yield from _json_lines(path, file) if by_line else _json_values(path, file, fields)
 
 
 def _check_fields(
