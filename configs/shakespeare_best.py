@@ -18,7 +18,7 @@ def get_config():
             "shifted_heads": 1,
             "share_weights": False,
         },
-        "training": {"block_size": 256, "batch_size": 16, "max_iters": 2000},
+        "training": {"block_size": 256, "batch_size": 16, "max_iters": 2400},
         "optimizer": {"type": "muon", "learning_rate": 8e-3, "weight_decay": 0.2},
         "generation": {"prompt": "ROMEO:\n"},
     }

@@ -43,6 +43,7 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "model.memory_span": None,
             "model.shifted_heads": 0,
             "model.share_weights": True,
+            "training.max_iters": 2000,
             "optimizer.learning_rate": 6e-3,
             "optimizer.weight_decay": 0.1,
         },
