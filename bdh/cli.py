@@ -36,7 +36,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "trust_code": {"action": "store_true", "help": "run the code of your own parts that a run folder keeps"},
     "device": {"help": "t4, l4, a100-40, a100-80, h100, v5e or v6e; this machine's by default"},
     "baselines": {"action": "store_true", "help": "vision: also probe each rollout length, pixels, and no training"},
-    "text": {"help": "what the model reads; its validation split by default"},
+    "text": {"help": "what a language model reads; its validation split by default"},
     "text_file": {"metavar": "FILE", "help": "a file that holds that text"},
     "n_layer": {"type": int, "help": "how many layers the weights were trained with"},
     "glimpses": {"type": int, "help": "how many; as in training by default"},
@@ -147,6 +147,25 @@ def _look(flags: argparse.Namespace) -> None:
     print(looking.draw_gaze(flags.workdir, photo, flags.output, flags.glimpses, flags.step or "latest", trusted))
 
 
+def _embed(flags: argparse.Namespace) -> None:
+    """Write the features of images, in files or folders, to an .npz."""
+    from bdh.api import labelling
+
+    _start_runtime(flags)
+    model = labelling.vision_model(flags.workdir, flags.step or "latest", flags.trust_code)
+    print(labelling.write_embeddings(model, flags.words[1:], flags.output))
+
+
+def _predict(flags: argparse.Namespace) -> None:
+    """Print the class of each image, in files or folders, with its probability."""
+    from bdh.api import labelling
+
+    _start_runtime(flags)
+    model = labelling.vision_model(flags.workdir, flags.step or "latest", flags.trust_code)
+    for line in labelling.predictions(model, flags.words[1:]):
+        print(line)
+
+
 def _features(flags: argparse.Namespace) -> None:
     """Store the teacher's features of a distill config's images."""
     from bdh.api import preparation
@@ -192,7 +211,7 @@ def _evaluate(flags: argparse.Namespace) -> None:
 
 
 def _analyze(flags: argparse.Namespace) -> None:
-    """Write report.html, a look inside a language run."""
+    """Write report.html, a look inside a run."""
     from bdh.api import analyses
 
     _start_runtime(flags)
@@ -264,6 +283,14 @@ _COMMANDS = {
     "generate": _Command(_generate, (*_CONFIG, *_RUN, "step", *_SAMPLING, "stop"), ("workdir",), help=_MODEL),
     "evaluate": _Command(_evaluate, (*_CONFIG, *_RUN, "step", "baselines"), ("workdir",), help=_MODEL),
     "analyze": _Command(_analyze, (*_RUN, "step", "text", "text_file"), ("workdir",), help=_MODEL),
+    "predict": _Command(_predict, (*_RUN, "step"), ("workdir",), ("PHOTO…",), _MODEL),
+    "embed": _Command(
+        _embed,
+        (*_RUN, "step", "output"),
+        ("workdir", "output"),
+        ("FOLDER…",),
+        {**_MODEL, "output": "an .npz file, which gets paths and features"},
+    ),
     "look": _Command(
         _look,
         (*_RUN, "step", "glimpses", "output"),

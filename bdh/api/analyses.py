@@ -1,14 +1,17 @@
 """The analyses that start from run folders: the report, and merging."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 from etils import epath
+from PIL import Image
 
-from bdh.analysis import merging, report
+from bdh.analysis import merging, report, vision_report
 from bdh.api import configs, exchange, runs
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
@@ -20,8 +23,14 @@ from bdh.storage.files import cache_folder, write_atomically
 from bdh.training.checkpoints import Which
 from bdh.training.native import open_model
 from bdh.training.run_folder import IMPORTED, PathLike, RunFolder
+from bdh.vision.config import VisionConfig
+from bdh.vision.data import sources
+from bdh.vision.data.config import ImagesConfig
+from bdh.vision.data.decoding import TooLarge, Unreadable
 
 logger = logging.getLogger(__name__)
+
+_LARGEST = 1024  # pixels a side of the report's pictures, which are all in memory at once
 
 
 def given_text(text: str | None, file: str | None) -> str | None:
@@ -54,14 +63,32 @@ def default_text(folder: RunFolder, lm: LanguageModel, trust_code: bool, tokens:
     return lm.generate(max_tokens=tokens, temperature=1.0, stop=()), "the model's own sample"
 
 
+def _default_pictures(config: VisionConfig, count: int = 128) -> tuple[list[Image.Image], str]:
+    """Pictures to look at, and where they are from."""
+    try:
+        listing, origin = sources.locate(config.dataset, config.canvas.size).val, "from the validation split"
+    except Error as error:
+        logger.warning("The run's data is out of reach, so the model sees generated shapes: %s", error)
+        listing, origin = sources.locate(ImagesConfig(), config.canvas.size).val, "generated shapes"
+    pictures = []
+    for index in np.random.default_rng(0).permutation(len(listing.items))[:count]:
+        with contextlib.suppress(Unreadable, TooLarge):
+            pictures.append(listing.open(listing.items[index]))
+            pictures[-1].thumbnail((_LARGEST, _LARGEST))
+    if not pictures:
+        raise Error("none of the run's validation images can be read")
+    return pictures, origin
+
+
 def analyze(
     workdir: PathLike, text: str | None = None, step: Which = "latest", *, trust_code: bool = False
 ) -> epath.Path:
-    """Writes report.html in a language run's folder.
+    """Writes report.html in a run's folder.
 
     Args:
         workdir: the run folder. For an exported model, the report is NAME-report.html in the working directory.
-        text: what the model reads; by default its validation split, or if it has none, a sample of its own.
+        text: what a language model reads; by default its validation split, or if it has none, a sample of its own.
+            A vision model sees 128 of its validation images.
         step: "latest", "best", or the step of a checkpoint.
         trust_code: lets it run the code that is stored with the run.
 
@@ -72,14 +99,22 @@ def analyze(
         >>> analyze("run", "3 dragons hatch").name
         'report.html'
     """
-    folder, lm = open_model(workdir), runs.open_language_run(workdir, step, trust_code=trust_code)
-    text, origin = default_text(folder, lm, trust_code) if text is None else (text, "your own")
+    folder = open_model(workdir)
     name, unpacked = (
         Path(workdir).name or folder.path.name,
         folder.path.is_relative_to(cache_folder().resolve() / "models"),
     )
     path = epath.Path(f"{Path(name).stem}-report.html") if unpacked else folder.path / "report.html"
-    write_atomically(path, report.render(lm, name, list(folder.history()), text, origin))
+    if folder.identity().task == "vision":
+        if text is not None:
+            raise Error(f"{workdir} is a vision run, which reads no text")
+        model = runs.load(workdir, step, trust_code=trust_code)
+        markup = vision_report.render(model, name, list(folder.history()), *_default_pictures(model._config))
+    else:
+        lm = runs.open_language_run(workdir, step, trust_code=trust_code)
+        text, origin = default_text(folder, lm, trust_code) if text is None else (text, "your own")
+        markup = report.render(lm, name, list(folder.history()), text, origin)
+    write_atomically(path, markup)
     return path
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from bdh import runtime
-from bdh.api import burn_dragon, presets
+from bdh.api import burn_dragon, burn_dragon_vision, presets
 from bdh.api.kinds import KINDS, Kind, kind_named
 from bdh.api.presets import Source
 from bdh.config import files, to_dict
@@ -79,18 +79,28 @@ def composed(
     kind = kind_named(name)
 
     base = _read(files.presets_folder() / kind.presets / "base.py", "")
-    if layers and layers[0].layer == base.layer:
-        del layers[0]
+    bases = [base, *_mode_base(name, layers)]
+    for each in bases:
+        if layers and layers[0].layer == each.layer:
+            del layers[0]
+    layers = burn_dragon_vision.translated(layers) if name == "vision" else layers
     last_file = max((index + 1 for index, source in enumerate(layers) if source.origin), default=0)
     layers.insert(last_file, _environment())
-    stack = [(source, _run_of(source.origin)) for source in (base, *layers, presets.from_user({"kind": name}))]
-    stack[1:1] = _inherited(kind, layers)
+    stack = [(source, _run_of(source.origin)) for source in (*bases, *layers, presets.from_user({"kind": name}))]
+    stack[len(bases) : len(bases)] = _inherited(kind, layers)
     edition = _edition(resumed)
     layers = presets.adapted([source for source, _ in stack], edition)
     stack = [(source, folder) for source, (_, folder) in zip(layers, stack, strict=True)]
     config = _resolve(kind, _with_stored_code(kind, stack, trust_code, resumed))
     _report_ignored(config, [source for source, folder in stack if folder is None])
     return Composed(config, presets.givers_of(layers), edition)
+
+
+def _mode_base(kind_name: str, layers: Sequence[Source]) -> list[Source]:
+    """Classifying has defaults of its own, whether it is chosen by its preset or by mode.type."""
+    stated = [flatten(source.layer).get("mode.type") for source in layers]
+    classifies = kind_name == "vision" and str(next(filter(None, stated[::-1]), "")).lower() == "classify"
+    return [_read(files.presets_folder() / "vision" / "classify.py", "")] if classifies else []
 
 
 def _report_ignored(config: RunConfig, sources: Sequence[Source]) -> None:
@@ -187,7 +197,7 @@ def _inherited(kind: Kind, layers: Sequence[Source]) -> Stack:
     with contextlib.suppress(Error):  # a run that has checkpoints no longer needs its source; others say so later
         if isinstance(source, str | os.PathLike):
             folder = open_model(source)
-            old = flatten(folder.stored_config())
+            old = flatten(to_dict(kind.schema())) | flatten(folder.stored_config())  # it may predate an option
             taken = (f"{kind.model_table}.", "dataset.tokenizer.")
             layer = nest({key: value for key, value in old.items() if key.startswith(taken)})
             return [(presets.from_user(layer, f"training.init_from ({source})"), folder)]

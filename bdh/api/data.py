@@ -68,6 +68,7 @@ def _image_facts(config: VisionConfig) -> Iterator[tuple[str, str]]:
         yield split, f"{len(images):,} images" + f", and {len(images.skipped):,} unreadable" * bool(images.skipped)
         yield "classes", _some(counts) if any(names) else "none"
     for index in np.unique(np.linspace(0, len(splits["train"]) - 1, _EXAMPLES).astype(int)).tolist():
+        index = int(splits["train"][index]["index"])  # of a readable one
         width, height = splits["train"].open(index).size
         yield "example", f"{splits['train'].item(index)}, {width} × {height} {names[splits['train'].labels[index]]}"
 

@@ -14,6 +14,7 @@ from bdh.training.config import RunConfig
 from bdh.training.run_folder import RunFolder
 from bdh.training.task import Task, Variables
 from bdh.vision.config import VisionConfig
+from bdh.vision.objectives.classify import ClassifyTask
 from bdh.vision.objectives.distill import DistillTask
 from bdh.vision.objectives.lejepa import LejepaTask
 from bdh.vision.objectives.mae import MaeTask
@@ -44,9 +45,14 @@ def _open_language(config: LanguageConfig, folder: RunFolder, variables: Variabl
 
 
 def _vision_task(config: VisionConfig, origin: RunFolder | None) -> Task:
-    return {"distill": DistillTask, "lejepa": LejepaTask, "mae": MaeTask, "saccade": SaccadeTask}[config.mode.type](
-        config
-    )
+    tasks: dict[str, Callable[[VisionConfig], Task]] = {
+        "classify": ClassifyTask,
+        "distill": DistillTask,
+        "lejepa": LejepaTask,
+        "mae": MaeTask,
+        "saccade": SaccadeTask,
+    }
+    return tasks[config.mode.type](config)
 
 
 def _open_vision(config: VisionConfig, folder: RunFolder, variables: Variables, step: int) -> VisionModel:

@@ -47,6 +47,8 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "optimizer.learning_rate": 6e-3,
             "optimizer.weight_decay": 0.1,
         },
+        "vision/base": {"dataset.quick_start": False},
+        "vision/saccade": {"mode.hard_reward": "auto"},
     },
 }
 

@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from bdh.config.layers import Layer, nest
+from bdh.config.layers import Layer, flatten, nest
 from bdh.config.options import as_mapping
 from bdh.errors import Error, first_line
 
@@ -46,7 +46,7 @@ def locate(source: str | os.PathLike[str], group: str = "") -> Path:
 
 
 def read(path: Path) -> Layer:
-    """The partial config in a file. A Python file defines `get_config()`."""
+    """The partial config in a file. A Python file defines `get_config()`. "extends" names a preset to start from."""
     suffix = path.suffix.lower()
     if suffix not in (".py", ".toml", ".json"):
         raise Error(f"{path}: a config file must end in .py, .toml or .json")
@@ -65,7 +65,12 @@ def read(path: Path) -> Layer:
     mapping = as_mapping(values)
     if mapping is None:
         raise Error(f"{path} must give a table of options, not a {type(values).__name__}")
-    return nest(mapping)
+    layer = nest(mapping)
+    if (parent := layer.pop("extends", None)) is None:
+        return layer
+    if parent not in preset_names():
+        raise Error(f"{path} extends {parent!r}, which is none of the presets: {', '.join(preset_names())}")
+    return nest(flatten(read(presets_folder() / f"{parent}.py")) | flatten(layer))
 
 
 def _run(path: Path) -> Any:

@@ -126,7 +126,10 @@ class AcceleratedPath(SequencePath):
         def memory(x: Float[Array, "H BT N"], v: Float[Array, "B T d"]) -> tuple[Float[Array, "H BT d"], PyTree]:
             x = x.reshape(heads, *self._shape, -1)
             values = jnp.broadcast_to(v.astype(s.dtype), (heads, *v.shape))
-            a, after = (self._attend(x, values), None) if s.memory is None else self._hebbian(x, values, state)
+            if s.memory is None:
+                a, after = self._attend(x, values, None if weights.bias is None else weights.bias[:, None]), None
+            else:
+                a, after = self._hebbian(x, values, state)
             return checkpoint_name(a.reshape(heads, -1, width), "a"), after
 
         def drop(y: Array) -> Array:
@@ -241,10 +244,13 @@ class AcceleratedPath(SequencePath):
         read = product(queries, (incoming / largest).astype(dtype), dtype, narrow=self._narrow)
         return a + (decay.read * largest).astype(a.dtype) * read, after
 
-    def _attend(self, x: Float[Array, "H B T N"], v: Float[Array, "H B T d"]) -> Float[Array, "H B T d"]:
+    def _attend(
+        self, x: Float[Array, "H B T N"], v: Float[Array, "H B T d"], bias: Float[Array, "H 1 T T"] | None
+    ) -> Float[Array, "H B T d"]:
         s, (length, width), neurons = self.settings, v.shape[2:], self.settings.options.neurons
-        if not attention.is_linear(s) or length * (neurons + width) <= 2 * neurons * width:
-            return product(attention.normalized(gram(x, s.dtype), s).astype(s.dtype), v, s.dtype, narrow=self._narrow)
+        if bias is not None or not attention.is_linear(s) or length * (neurons + width) <= 2 * neurons * width:
+            weights = attention.normalized(gram(x, s.dtype), s, bias)
+            return product(weights.astype(s.dtype), v, s.dtype, narrow=self._narrow)
         # Means over the tokens, since sums could overflow float16.
         weighted = product(x, (product(x, v, s.dtype, "aTb") / length).astype(s.dtype), s.dtype)
         total = jnp.sum(x.astype(jnp.float32) * x.mean(2, jnp.float32, keepdims=True), -1, keepdims=True)

@@ -54,7 +54,7 @@ class GeneralPath(SequencePath):
             return y * dropout.keep_factor(noise.tokens[..., None, None], noise.neurons, s.options.dropout)
 
         def memory(x: Array, v: Array) -> tuple[Array, PyTree]:
-            return self._attend(x, v) if s.memory is None else self._remember(weights, state, x, v)
+            return self._attend(x, v, weights.bias) if s.memory is None else self._remember(weights, state, x, v)
 
         heads = Heads(encoder=encoder, memory=memory, encoder_v=encoder_v, dropout=drop, decoder=decoder)
         update, after, x, y = through(heads)
@@ -77,6 +77,8 @@ class GeneralPath(SequencePath):
         )
         return s.sum_over_shards(a), state
 
-    def _attend(self, x: Float[Array, "B T H N"], v: Float[Array, "B T d"]) -> tuple[Float[Array, "B T H d"], None]:
-        weights = attention.normalized(einsum("bihn,bjhn->bhij", x, x, self.settings.dtype), self.settings)
+    def _attend(
+        self, x: Float[Array, "B T H N"], v: Float[Array, "B T d"], bias: Float[Array, "H T T"] | None
+    ) -> tuple[Float[Array, "B T H d"], None]:
+        weights = attention.normalized(einsum("bihn,bjhn->bhij", x, x, self.settings.dtype), self.settings, bias)
         return einsum("bhij,bjd->bihd", weights, v, self.settings.dtype), None

@@ -117,6 +117,7 @@ class BDHLayer(_Fields):
         reset: Bool[Array, "B T"] | None = None,
         train: bool = False,
         rows: Int[Array, " B"] | None = None,
+        bias: Float[Array, "H T T"] | None = None,
     ) -> tuple[Float[Array, "B T d"], AnyState | None]:
         """Runs the layers.
 
@@ -130,12 +131,15 @@ class BDHLayer(_Fields):
             reset: true on the first token of a document, which attends to nothing before it.
             train: turns dropout on. It then needs a "dropout" key in `rngs`.
             rows: each row's number in the global batch, for dropout; 0 to B − 1 by default.
+            bias: under bidirectional attention, the log of a factor on each head's weight of token j for token i.
 
         Returns:
             The new v, and the state after it; None under bidirectional attention.
         """
         self._check(v, state, mask, reset)
         options, (batch, length, _) = self._options, v.shape
+        if bias is not None and (self.attention == "causal" or bias.shape != (options.n_head, length, length)):
+            raise Error(f"bias needs bidirectional attention and the shape {(options.n_head, length, length)}")
         timeline = positions.timeline_of((batch, length), mask, reset)
         position, end = positions.advance(timeline, jnp.zeros(batch, jnp.int32) if state is None else state.position)
         tokens = Tokens(position, None if mask is None else timeline.real, None if reset is None else timeline.reset)
@@ -144,7 +148,7 @@ class BDHLayer(_Fields):
             rows = jnp.arange(batch) if rows is None else rows
             noise = dropout.make_noise(self.make_rng("dropout"), rows, position, options.n_head, options.neurons)
 
-        weights, v = tuple(self._own_weights), v.astype(jnp.float32)
+        weights, v = tuple(own._replace(bias=bias) for own in self._own_weights), v.astype(jnp.float32)
         rho = None if state is None else shift.rule_state(state, options.shifted_heads)
         constants = {"frequencies": self.frequencies.value} if options.uses_positions() else {}
         plan = planning.make_plan(options, current_chip(), length)

@@ -60,6 +60,7 @@ def per_shard(layers: Callable[..., LayerOutput], axes: Axes, options: LayerOpti
     def sharded(weights: tuple[Weights, ...], *rest: object) -> LayerOutput:
         rows = P(axes.data)
         split = Weights(**{name: each.spec for name, each in MATRICES.items()}, memory=options.decay_type.placement)  # type: ignore[arg-type]
+        split = split._replace(bias=P())  # type: ignore[arg-type]
         noise = None if rest[-1] is None else Noise(rows, P(None, axes.neuron))  # type: ignore[arg-type]
         return jax.shard_map(
             layers,

@@ -76,7 +76,7 @@ class TunedPath(SequencePath):
             def memory(x: Array, v: Array) -> tuple[Array, PyTree]:
                 x, v = (each.reshape(*self._shape, -1) for each in (x, v))
                 if s.memory is None:
-                    a, after = self._attend(x, v), None
+                    a, after = self._attend(x, v, w.bias), None
                 elif s.options.stock_memory:
                     a, after = self._hebbian(x, v, rho, slope, shifted)
                 else:
@@ -192,15 +192,17 @@ class TunedPath(SequencePath):
         a, after = chunks.scan_chunks(chunk, rho, (queries, keys, v, timeline), size=self.plan.chunk, axis=time)
         return s.sum_over_shards(a), _take(shift.join(after, following), None if rows == 1 else slice(None))
 
-    def _attend(self, x: Float[Array, "B T N"], v: Float[Array, "B T d"]) -> Float[Array, "B T d"]:
+    def _attend(
+        self, x: Float[Array, "B T N"], v: Float[Array, "B T d"], bias: Float[Array, "T T"] | None
+    ) -> Float[Array, "B T d"]:
         s, (length, width), neurons = self.settings, v.shape[1:], self.settings.options.neurons
         if not attention.is_linear(s):
-            return product(attention.normalized(gram(x, s.dtype), s), v, s.dtype)
-        if length * (neurons + width) > 2 * neurons * width:
+            return product(attention.normalized(gram(x, s.dtype), s, bias), v, s.dtype)
+        if bias is None and length * (neurons + width) > 2 * neurons * width:
             weighted = product(x, product(x, v, s.dtype, "aTb"), s.dtype)
             total = jnp.sum(x * x.sum(1, keepdims=True), -1, keepdims=True)
         else:
-            scores = gram(x, s.dtype)
+            scores = gram(x, s.dtype) if bias is None else gram(x, s.dtype) * jnp.exp(bias)
             weighted, total = product(scores, v, s.dtype), scores.sum(-1, keepdims=True)
         return s.sum_over_shards(weighted) / (s.sum_over_shards(total) + attention.ROW_EPSILON * neurons**0.5)
 

@@ -27,6 +27,7 @@ class Weights(NamedTuple):
     encoder_v: Float[Array, "H d N"]
     decoder: Float[Array, "H N d"]
     memory: Mapping[str, PyTree] | None = None  # the memory rule's own, by Flax collection
+    bias: Float[Array, "H T T"] | None = None  # of bidirectional attention; the same for all layers
 
 
 class State(NamedTuple):

@@ -17,9 +17,9 @@ from bdh.training import checkpoints, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.config import TrainingConfig
 from bdh.training.events import End, Record, Sink, Start
+from bdh.training.inheriting import inherited_variables
 from bdh.training.loop import Loop, validation_events
 from bdh.training.loss_scaling import LossScale
-from bdh.training.native import open_model
 from bdh.training.optimizer import make_schedule
 from bdh.training.processors import BackgroundProcessor, Guarded, Processor
 from bdh.training.profiling import Profiler
@@ -66,7 +66,7 @@ def train(
     program.check_size()
     if options.wandb_project:
         wandb.library()
-    inherited = None if folder and folder.has_checkpoint() else _inherited_variables(program)
+    inherited = None if folder and folder.has_checkpoint() else inherited_variables(program)
     home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))
     with contextlib.ExitStack() as claim, program.explaining_memory():
 
@@ -157,22 +157,6 @@ def _supervise(
         checkpointer.wait()
         reason = outcome
     return loop.state
-
-
-def _inherited_variables(program: Program) -> Variables | None:
-    source = program.config.training.init_from
-    if source is None:
-        return None
-    folder = open_model(source)
-    folder.identity()
-    stored, _ = checkpoints.load_variables(folder.checkpoints, "latest")
-    fitted = checkpoints.fit_variables(stored, program.abstract_state.variables, f"training.init_from ({source})")
-    found, wanted = (len(jax.tree.leaves(tree["params"])) for tree in (fitted, program.abstract_state.variables))
-    if not found:
-        raise Error(f"training.init_from ({source}) has none of this model's parameters")
-    if found < wanted:
-        logger.warning("training.init_from has %d of this model's %d arrays; the rest start afresh", found, wanted)
-    return fitted
 
 
 def _resumed(program: Program, checkpointer: Checkpointer) -> tuple[TrainState, Progress] | None:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import grain
 import jax
@@ -246,6 +246,10 @@ class Task(abc.ABC):
             Text, pictures (H, W, 3) or animations (frames, H, W, 3) in [0, 1], by name.
         """
         return {}
+
+    def _transferable(self, stored: Variables, wanted: Variables, classes: Sequence[str]) -> Variables | None:
+        """What suits this model of `training.init_from`, which has those classes. None means all, or an error."""
+        return None
 
     def _has_artifacts(self, final: bool) -> bool:
         return getattr(self.artifacts, "__func__", None) is not Task.artifacts

@@ -14,7 +14,7 @@ from bdh.errors import Error
 
 SCALE = Check(lambda x: 0 < x <= 1, "in (0, 1]")
 
-_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)  # ImageNet's
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 _YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]], np.float32)
 _HIGHEST = jax.lax.Precision.HIGHEST
 
@@ -38,8 +38,12 @@ class AugmentConfig(Options):
     grayscale_prob: float = option(0.0, "Drop the colour.", PROBABILITY)
     blur_prob: float = option(0.0, "Gaussian blur, with σ of 0.1 to 2 pixels in 224.", PROBABILITY)
     solarize_prob: float = option(0.0, "Invert values above one half.", PROBABILITY)
+    normalize_mean: tuple[float, ...] = option(_MEAN, "Subtracted from red, green and blue; ImageNet's by default.")
+    normalize_std: tuple[float, ...] = option(_DEVIATION, "What they are then divided by.", POSITIVE)
 
     def validate(self) -> None:
+        if {len(self.normalize_mean), len(self.normalize_std)} - {1, 3}:
+            raise Error("augment.normalize_mean and augment.normalize_std take one number or three")
         if self.min_scale > self.max_scale:
             raise Error(f"augment.min_scale ({self.min_scale}) must not exceed augment.max_scale ({self.max_scale})")
 
@@ -66,9 +70,10 @@ def random_crop(key: Array, aspect: Array, config: AugmentConfig) -> Crop:
     return Crop(jnp.stack([y, x]) * (1 - size), size, coin < config.flip_prob)
 
 
-def overlapping(key: Array, crop: Crop) -> Crop:
-    """The crop, moved by at most half its size, so that at least a quarter of it is shared."""
-    shift = jax.random.uniform(key, (2,), minval=-0.5, maxval=0.5) * crop.size
+def overlapping(key: Array, crop: Crop, share: float = 0.25) -> Crop:
+    """The crop, moved so that at least that share of its area is in both."""
+    reach = 1 - math.sqrt(share)
+    shift = jax.random.uniform(key, (2,), minval=-reach, maxval=reach) * crop.size
     return crop._replace(corner=jnp.clip(crop.corner + shift, 0, 1 - crop.size))
 
 
@@ -138,15 +143,16 @@ def random_view(key: Array, image: Array, aspect: Array, size: int, config: Augm
     return recolour(colour_key, resample(image, crop, size), config), crop
 
 
-def _statistics(channels: int) -> tuple[np.ndarray, np.ndarray]:
-    return (_MEAN, _DEVIATION) if channels == 3 else (_MEAN.mean(), _DEVIATION.mean())
+def _statistics(channels: int, config: AugmentConfig) -> tuple[np.ndarray, np.ndarray]:
+    mean, deviation = (np.array(each, np.float32) for each in (config.normalize_mean, config.normalize_std))
+    return (mean, deviation) if channels == 3 else (mean.mean(), deviation.mean())
 
 
-def normalize(images: Array) -> Array:
-    mean, deviation = _statistics(images.shape[-1])
+def normalize(images: Array, config: AugmentConfig) -> Array:
+    mean, deviation = _statistics(images.shape[-1], config)
     return (images - mean) / deviation
 
 
-def denormalize(images: Array) -> Array:
-    mean, deviation = _statistics(images.shape[-1])
+def denormalize(images: Array, config: AugmentConfig) -> Array:
+    mean, deviation = _statistics(images.shape[-1], config)
     return images * deviation + mean

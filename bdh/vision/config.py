@@ -6,7 +6,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Check, Options, option, table
+from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, PROBABILITY, Options, option, table
 from bdh.core.numerics import product_dtype
 from bdh.errors import Error
 from bdh.training.config import RunConfig, TrainingConfig
@@ -24,15 +24,20 @@ from bdh.vision.teacher import TeacherConfig
 _LEJEPA = ("lejepa",)
 _SACCADE = ("saccade",)
 _SIGREG = ("lejepa", "saccade")
-_MASKING = ("mae", "lejepa")
+_MASKING = ("mae", "lejepa", "saccade")
+_CROSS_VIEW = ("mae", "saccade")
+_CLASSIFY = ("classify",)
 
 
 @dataclasses.dataclass(frozen=True)
 class ModeConfig(Options):
     prefix = "mode."
 
-    type: Literal["distill", "lejepa", "mae", "saccade"] = option("mae", "The objective.")
-    teacher: TeacherConfig = table(TeacherConfig, only=("distill",))
+    type: Literal["classify", "distill", "lejepa", "mae", "saccade"] = option("mae", "The objective.")
+    label_smoothing: float = option(0.1, "The share of a label that all classes get.", FRACTION, only=_CLASSIFY)
+    mixup: float = option(0.0, "Blends pairs of images, by a share from Beta(α, α).", NON_NEGATIVE, only=_CLASSIFY)
+    cutmix: float = option(0.0, "Pastes a box of one into the other, likewise.", NON_NEGATIVE, only=_CLASSIFY)
+    teacher: TeacherConfig = table(TeacherConfig, only=("distill", "saccade"))
     loss: DistillLossConfig = table(DistillLossConfig, only=("distill",))
     views: int = option(2, "Global views of each image; in saccade, rollouts.", POSITIVE, only=_SIGREG)
     local_views: int = option(0, "Smaller views beside them.", NON_NEGATIVE, only=_LEJEPA)
@@ -42,10 +47,18 @@ class ModeConfig(Options):
     sigreg_weight: float = option(0.02, "λ: the share of SIGReg in the loss.", PROBABILITY, only=_SIGREG)
     sigreg_directions: int = option(256, "Random directions a step.", POSITIVE, only=_SIGREG)
     recon_weight: float = option(0.0, "Adds this much of the mae loss.", NON_NEGATIVE, only=_LEJEPA)
-    mask_ratio: float = option(
-        0.75, "The probability that a patch is masked.", Check(lambda x: 0 < x < 1, "in (0, 1)"), only=_MASKING
+    mask_ratio: float = option(0.75, "The probability that a patch is masked.", FRACTION, only=_MASKING)
+    loss_on_all_patches: bool = option(False, "Visible patches count in the loss too.", only=_MASKING)
+    decoder_hidden_dim: int | None = option(
+        None,
+        "If set, the pixel head has two hidden layers of this width; 0 makes it linear.",
+        NON_NEGATIVE,
+        only=_MASKING,
     )
-    cross_view: bool = option(False, "A second, overlapping crop is visible as context (CroCo).", only=("mae",))
+    cross_view: bool = option(
+        False, "An overlapping crop is visible as context (CroCo); in saccade, to each further eye.", only=_CROSS_VIEW
+    )
+    min_overlap: float = option(0.25, "The least share of its area that it has in common.", SCALE, only=_CROSS_VIEW)
     memory: Literal["canvas", "synapses", "features"] = option(
         "canvas", "Where glimpses are kept: as pixels, in a causal BDH's ρ, or in grids of features.", only=_SACCADE
     )
@@ -59,6 +72,15 @@ class ModeConfig(Options):
     )
     num_eyes: int = option(1, "Eyes, which share weights and the memory.", POSITIVE, only=_SACCADE)
     inner_steps: int = option(2, "Rounds of the layer a glimpse.", POSITIVE, only=_SACCADE)
+    eye_sync: float = option(
+        0.0, "After each, an eye's summary moves this share towards the eyes' mean.", PROBABILITY, only=_SACCADE
+    )
+    cross_eye_steps: int = option(0, "Further rounds, over all eyes' tokens together.", NON_NEGATIVE, only=_SACCADE)
+    summary_rate: float = option(1.0, "The share of a summary that a glimpse replaces.", SCALE, only=_SACCADE)
+    memory_dim: int | None = option(None, "Of a feature grid's cell; embed_dim by default.", POSITIVE, only=_SACCADE)
+    gaze_code: Literal["cartesian", "polar"] = option(
+        "cartesian", "A glimpse's place is told as waves of x and y, or of angle, distance and σ.", only=_SACCADE
+    )
     glimpse_size: int = option(16, "Samples a side.", POSITIVE, only=_SACCADE)
     glimpse_patch_size: int = option(4, "Samples a side of one token.", POSITIVE, only=_SACCADE)
     cell_size: int = option(8, "Pixels a side of the reconstruction that one vector decodes.", POSITIVE, only=_SACCADE)
@@ -70,6 +92,7 @@ class ModeConfig(Options):
     gaze: Literal["learned", "random", "fixed"] = option("learned", "The other two are baselines.", only=_SACCADE)
     anchored_gaze: bool = option(False, "A learned gaze shifts the fixed one, rather than pointing.", only=_SACCADE)
     gaze_noise: float = option(0.1, "The initial deviation of the noise on an action.", POSITIVE, only=_SACCADE)
+    learn_gaze_noise: bool = option(True, "Whether GDPO may change that deviation.", only=_SACCADE)
     detach_policy_from_recon: bool = option(False, "No gradient passes through the sampler.", only=_SACCADE)
     backprop_glimpses: int = option(0, "Cut gradients every this many glimpses; 0 never.", NON_NEGATIVE, only=_SACCADE)
     pixel_weight: float = option(1.0, "Of the reconstruction's squared error.", NON_NEGATIVE, only=_SACCADE)
@@ -78,6 +101,9 @@ class ModeConfig(Options):
         0.0, "And this much of it to the error that rewards measure.", NON_NEGATIVE, only=_SACCADE
     )
     lejepa_weight: float = option(0.0, "Adds this much LeJEPA among an image's rollouts.", NON_NEGATIVE, only=_SACCADE)
+    distill_weight: float = option(
+        0.0, "Adds this much 1 − cosine to the teacher's stored summary.", NON_NEGATIVE, only=_SACCADE
+    )
     hard_reward: Literal["auto", "over_blank", "total"] = option(
         "auto",
         "Each glimpse's gain over a blank one, or the fall of the error; auto is total for canvas.",
@@ -85,7 +111,16 @@ class ModeConfig(Options):
     )
     reward_scale: float = option(100.0, "Lifts rewards well above √norm_epsilon.", POSITIVE, only=_SACCADE)
     policy_updates: int = option(1, "Steps on each batch's rollouts; the clip acts from 2.", POSITIVE, only=_SACCADE)
+    batch_repeats: int = option(1, "Fresh rollouts of a batch, in turn, for one update.", POSITIVE, only=_SACCADE)
     gdpo: GDPOConfig = table(GDPOConfig, only=_SACCADE)
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    @property
+    def masks(self) -> bool:
+        return self.type == "mae" or bool(self.recon_weight) or self.cross_view
 
     @property
     def uses_gdpo(self) -> bool:
@@ -93,7 +128,9 @@ class ModeConfig(Options):
 
     @property
     def own_resolution(self) -> bool:
-        return self.memory != "canvas" if self.resolution == "auto" else self.resolution == "own"
+        if self.resolution == "auto":
+            return self.memory != "canvas" and not self.cross_view
+        return self.resolution == "own"
 
     @property
     def rewards_over_blank(self) -> bool:
@@ -116,7 +153,7 @@ class ModeConfig(Options):
     def validate(self) -> None:
         if (self.min_glimpses or 0) > self.num_glimpses:
             raise Error(f"mode.min_glimpses must not exceed mode.num_glimpses ({self.num_glimpses})")
-        if not (self.pixel_weight or self.classify_weight or self.lejepa_weight):
+        if not (self.pixel_weight or self.classify_weight or self.lejepa_weight or self.distill_weight):
             raise Error("there is no loss; set mode.pixel_weight, mode.classify_weight or mode.lejepa_weight")
         if self.uses_gdpo and not (self.pixel_weight or self.classify_reward_weight):
             raise Error("GDPO has no reward; set mode.pixel_weight or mode.classify_reward_weight")
@@ -126,6 +163,14 @@ class ModeConfig(Options):
             raise Error("mode.classify_reward_weight needs a classifier; set mode.classify_weight too")
         if self.detach_policy_from_recon and self.gaze == "learned" and not self.gdpo.enabled:
             raise Error("mode.detach_policy_from_recon leaves the gaze to GDPO, so it needs mode.gdpo.enabled")
+        if self.masks and not (self.mask_ratio or self.loss_on_all_patches):
+            raise Error("mode.mask_ratio=0 leaves no masked patch to score; set mode.loss_on_all_patches")
+        if self.type == "saccade" and self.cross_view and (self.num_eyes < 2 or self.own_resolution):
+            raise Error("mode.cross_view needs mode.num_eyes of at least 2, and mode.resolution auto or resized")
+        if self.distill_weight and self.teacher.type != "features":
+            raise Error("mode.distill_weight needs mode.teacher.type=features, which `bdh features` writes")
+        if self.batch_repeats > 1 and self.policy_updates > 1:
+            raise Error("mode.batch_repeats and mode.policy_updates cannot both be above 1")
         if self.views + self.local_views < 2:
             raise Error("mode.views and mode.local_views must add up to at least 2")
         if self.local_min_scale > self.local_max_scale:
@@ -139,6 +184,8 @@ class VisionTrainingConfig(TrainingConfig):
     )
     rollout_max_steps: int | None = option(None, "The most, and validation's; vision.steps by default.", POSITIVE)
     rollout_backprop_steps: int = option(0, "Only this many last steps carry gradient; 0 means all.", NON_NEGATIVE)
+    freeze_encoder: bool = option(False, "Only the heads train, as on the weights of init_from.")
+    shown_images: int = option(8, "Images in each validation's pictures; 0 draws none.", NON_NEGATIVE, free=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,6 +202,13 @@ class VisionConfig(RunConfig):
                 f"training.rollout_min_steps ({self.least_steps}) must not exceed training.rollout_max_steps "
                 f"({self.most_steps}); both default to vision.steps"
             )
+        if self.mode.type == "saccade":
+            if self.vision.type == "vit" or self.vision.patch_embed_mode == "identity":
+                raise Error("a saccade model needs vision.type=bdh, and vision.patch_embed_mode linear or conv")
+            if not self.vision.share_weights and (self.mode.eye_sync or self.mode.cross_eye_steps):
+                raise Error("mode.eye_sync and mode.cross_eye_steps need vision.share_weights")
+        elif not self.vision.recurrent and not self.least_steps == self.most_steps == self.vision.steps:
+            raise Error("each round has its own weights, so training.rollout_min_steps and _max_steps must be unset")
         if (self.augment.resize_short or self.vision.image_size) < self.vision.image_size:
             raise Error(f"augment.resize_short must be at least vision.image_size ({self.vision.image_size})")
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from bdh.config import POSITIVE, Check, Code, Options, option, same_option
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Code, Options, option, same_option
 from bdh.config.options import fields
 from bdh.core import dropout
 from bdh.core.chips import current_chip
@@ -20,9 +20,13 @@ from bdh.core.layer import BDHLayer
 from bdh.core.options import ActivationName, BidirectionalOptions, LayerOptions
 from bdh.core.planning import activation_bytes
 from bdh.core.types import DATA_AXIS, DType
+from bdh.errors import Error
 from bdh.vision import stem
+from bdh.vision.locality import LocalBias
 from bdh.vision.stem import Dense
+from bdh.vision.vit import TransformerBlock
 
+_BDH = ("bdh",)
 _BATCH_SHARE = 0.2  # of an accelerator's memory, that one call may keep for the backward pass
 
 
@@ -30,29 +34,47 @@ _BATCH_SHARE = 0.2  # of an accelerator's memory, that one call may keep for the
 class EncoderConfig(Options):
     prefix = "vision."
 
+    type: Literal["bdh", "vit"] = option("bdh", "vit is the baseline, with a transformer block for each round.")
     image_size: int = option(224, "The side of a view, in pixels.", POSITIVE)
     patch_size: int = option(16, "The side of a patch.", POSITIVE)
     in_channels: int = option(3, "3 for colour, 1 for grey.", Check(lambda x: x in (1, 3), "1 or 3"))
-    patch_embed_mode: Literal["linear", "conv"] = option("linear", "One projection, or a convolutional stem.")
+    patch_embed_mode: Literal["linear", "conv", "identity"] = option(
+        "linear", "One projection, a convolutional stem, or a patch's own pixels as its vector."
+    )
     pos_encoding: Literal["learned2d", "sine_cosine2d", "none"] = option("learned2d", "How a patch knows its place.")
     embed_dim: int = option(256, "The width d.", POSITIVE)
     steps: int = option(6, "Rounds of the layer.", POSITIVE)
     n_head: int = same_option(LayerOptions, "n_head")
     mlp_internal_dim_multiplier: int = same_option(LayerOptions, "mlp_internal_dim_multiplier", default=4)
-    attention_mode: Literal["row_l1", "softmax"] = option("row_l1", "row_l1 is linear in the number of patches.")
+    share_weights: bool = option(True, "All rounds use one layer, or else each has its own.", only=_BDH)
+    attention_mode: Literal["row_l1", "softmax"] = option(
+        "row_l1", "row_l1 is linear in the number of patches, if no head is local.", only=_BDH
+    )
+    local_heads: int = option(0, "Heads that attend around a learned offset from each patch.", NON_NEGATIVE)
     dropout: float = same_option(LayerOptions, "dropout", help="Dropout in the layer and the projection head.")
-    relu_threshold: float = same_option(LayerOptions, "relu_threshold")
-    activation: ActivationName | Code = same_option(LayerOptions, "activation")
-    top_k: int | None = same_option(LayerOptions, "top_k")
+    relu_threshold: float = same_option(LayerOptions, "relu_threshold", only=_BDH)
+    activation: ActivationName | Code = same_option(LayerOptions, "activation", only=_BDH)
+    top_k: int | None = same_option(LayerOptions, "top_k", only=_BDH)
     use_cls_token: bool = option(True, "The summary is a token of its own, or else the mean of the patches.")
     projection_hidden_dim: int = option(512, "The projection head's hidden width.", POSITIVE)
     projection_dim: int = option(384, "Its output width; in distillation, the teacher's.", POSITIVE)
     projection_batch_norm: bool = option(False, "Batch norm on its hidden layer.")
-    fused_kernels: bool = same_option(LayerOptions, "fused_kernels")
+    fused_kernels: bool = same_option(LayerOptions, "fused_kernels", only=_BDH)
     dtype: DType = same_option(LayerOptions, "dtype")
 
     def validate(self) -> None:
         self.layer_options()
+        if self.local_heads > self.n_head:
+            raise Error(f"vision.local_heads ({self.local_heads}) must not exceed vision.n_head ({self.n_head})")
+        if self.type == "vit" and self.embed_dim % self.n_head:
+            raise Error(f"vision.n_head ({self.n_head}) must divide vision.embed_dim ({self.embed_dim})")
+        if self.patch_embed_mode == "identity" and self.embed_dim != (pixels := self.patch_size**2 * self.in_channels):
+            raise Error(f"vision.patch_embed_mode=identity needs vision.embed_dim to be a patch's {pixels} values")
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether any number of rounds can be run."""
+        return self.type == "bdh" and self.share_weights
 
     @property
     def grid(self) -> int:
@@ -108,7 +130,16 @@ class Encoder(nn.Module):
         conv = c.patch_embed_mode == "conv"
         self.stem = stem.ConvStem(c.patch_size, c.embed_dim, c.dtype) if conv else Dense(c.embed_dim, c.dtype)
         self.positions = stem.LearnedPositions(c.grid, c.embed_dim)
-        self.layer = c.layer()
+        if c.recurrent:
+            self.layer = c.layer()
+        elif c.type == "bdh":
+            self.layers: list[BDHLayer | TransformerBlock] = [
+                c.layer().clone(share_weights=True) for _ in range(c.steps)
+            ]
+        else:
+            hidden = c.mlp_internal_dim_multiplier * c.embed_dim
+            self.layers = [TransformerBlock(c.n_head, hidden, c.dropout, c.dtype) for _ in range(c.steps)]
+        self.locality = [LocalBias(c.n_head, c.local_heads) for _ in range(1 if c.recurrent else c.steps)]
         if c.use_cls_token:
             self.cls = self.param("cls", nn.initializers.normal(1.0), (c.embed_dim,))
 
@@ -119,7 +150,8 @@ class Encoder(nn.Module):
     def embed(self, images: Array) -> Array:
         """(B, H, W, C) to (B, h, w, d)."""
         c = self.config
-        patches = self.stem(images if c.patch_embed_mode == "conv" else stem.patchify(images, c.patch_size))
+        patches = images if c.patch_embed_mode == "conv" else stem.patchify(images, c.patch_size)
+        patches = patches if c.patch_embed_mode == "identity" else self.stem(patches)
         if c.pos_encoding == "learned2d":
             return patches + self.positions(*patches.shape[1:3])
         if c.pos_encoding == "sine_cosine2d":
@@ -132,13 +164,22 @@ class Encoder(nn.Module):
         parts = [patches.reshape(rows, -1, depth), *([] if context is None else [context])]
         if self.config.use_cls_token:
             parts.append(jnp.broadcast_to(self.cls, (rows, 1, depth)))
-        v = self._roll_out(layer_norm(jnp.concatenate(parts, 1)), mode)
+        v = jnp.concatenate(parts, 1)
+        biases = self.biases(height, width, v.shape[1] - height * width)
+        if self.config.type == "vit":
+            v = layer_norm(self._roll_out(v, mode, biases))
+        else:
+            v = self._roll_out(layer_norm(v), mode, biases)
         own = v[:, : height * width]
         return Features(v[:, -1] if self.config.use_cls_token else own.mean(1), own.reshape(patches.shape))
 
-    def _roll_out(self, first: Array, mode: Mode) -> Array:
-        def step(layer: BDHLayer, v: Array) -> Array:
-            return layer(v, train=mode.train, rows=mode.rows)[0]
+    def biases(self, height: int, width: int, others: int) -> list[Array | None]:
+        """Of each layer's attention, on a grid with `others` tokens after it."""
+        return [bias(height, width, others) if self.config.local_heads else None for bias in self.locality]
+
+    def _roll_out(self, first: Array, mode: Mode, biases: list[Array | None]) -> Array:
+        def step(layer: BDHLayer | TransformerBlock, v: Array, bias: Array | None) -> Array:
+            return layer(v, train=mode.train, rows=mode.rows, bias=bias)[0]
 
         v, rollout = first, mode.rollout
         if mode.train and mode.whole_batch and self._too_large_to_keep(v, rollout.backprop or rollout.most):
@@ -147,10 +188,12 @@ class Encoder(nn.Module):
             if left == rollout.backprop and left < rollout.most:
                 # The gradient jumps over the steps before this one, so the patch embedding still learns.
                 v = stop_gradient(v) + (first - stop_gradient(first))
+            index = 0 if self.config.recurrent else rollout.most - left
+            layer = self.layer if self.config.recurrent else self.layers[index]
             if left <= rollout.least:
-                v = step(self.layer, v)
+                v = step(layer, v, biases[index])
             else:
-                v = nn.cond(left <= rollout.steps, step, lambda _, v: v, self.layer, v)
+                v = nn.cond(left <= rollout.steps, step, lambda _, v, bias: v, layer, v, biases[index])
         return v
 
     @nn.nowrap

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import grain
 import jax
 import numpy as np
+import scipy.sparse
 
-from bdh.training.batches import reading
 from bdh.training.task import Variables
+from bdh.vision import confusion
 from bdh.vision.data.images import Images
 from bdh.vision.task import VisionTask
 from bdh.vision.trained import Inputs, VisionModel
 
 _PENALTIES = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)  # per example, on standardized features
 _NEIGHBOURS, _TEMPERATURE = 20, 0.07
-_ROWS, _BATCH_BYTES = 64, 1 << 27
+_SCORES = 1 << 22  # held at once
 
 Describe = Callable[[Inputs], np.ndarray]
 
@@ -31,20 +31,27 @@ def _standardized(train: Labelled, valid: Labelled) -> tuple[np.ndarray, np.ndar
 
 
 def ridge_accuracy(train: Labelled, valid: Labelled) -> float:
-    """Ridge regression onto one-hot labels. A fifth of the training set, held out, picks the penalty."""
+    """Ridge regression onto one-hot labels. A fifth of the training set, held out, picks the penalty.
+
+    scikit-learn's would hold an array of images × classes, which for ImageNet is 10 GB.
+    """
     x, x_valid = _standardized(train, valid)
-    y = np.eye(train.labels.max() + 1, dtype=np.float32)[train.labels]
-    prior, held = y.mean(0), np.random.RandomState(0).permutation(len(x)) % 5 == 0
-    gram, moment, x_held = x.T @ x, x.T @ (y - prior), x[held]
+    prior, held = np.bincount(train.labels) / len(x), np.random.RandomState(0).permutation(len(x)) % 5 == 0
+
+    def moments(x: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        one_hot = scipy.sparse.csr_array((np.ones(len(x), x.dtype), (labels, np.arange(len(x)))), (len(prior), len(x)))
+        return x.T @ x, (one_hot @ x - np.outer(prior, x.sum(0))).T
 
     def fit(gram: np.ndarray, moment: np.ndarray, penalty: float) -> np.ndarray:
         return np.linalg.solve(gram + penalty * len(x) * np.eye(len(gram)), moment).astype(np.float32)
 
     def accuracy(weights: np.ndarray, x: np.ndarray, labels: np.ndarray) -> float:
-        return float(np.mean((x @ weights + prior).argmax(1) == labels))
+        blocks = np.array_split(x, len(x) * len(prior) // _SCORES + 1)
+        return float(np.mean(np.concatenate([(block @ weights + prior).argmax(1) for block in blocks]) == labels))
 
-    rest = gram - x_held.T @ x_held, moment - x_held.T @ (y[held] - prior)
-    penalty = max(_PENALTIES, key=lambda penalty: accuracy(fit(*rest, penalty), x_held, train.labels[held]))
+    (gram, moment), x_held = moments(x, train.labels), x[held]
+    rest = [whole - part for whole, part in zip((gram, moment), moments(x_held, train.labels[held]), strict=True)]
+    penalty = max(_PENALTIES, key=lambda penalty: accuracy(fit(rest[0], rest[1], penalty), x_held, train.labels[held]))
     return accuracy(fit(gram, moment, penalty), x_valid, valid.labels)
 
 
@@ -67,9 +74,8 @@ def effective_rank(features: np.ndarray) -> float:
 
 
 def _extract(images: Images, describe: Describe) -> Labelled:
-    rows = min(_ROWS, max(_BATCH_BYTES // images.example_bytes, 1))
-    with reading(grain.MapDataset.source(images).batch(rows)) as source:
-        return Labelled(np.concatenate([describe(batch) for batch in source]), images.labels)
+    parts = [(describe(batch), batch["label"]) for batch in images.batches()]
+    return Labelled(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict[str, Any]:
@@ -86,6 +92,8 @@ def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict
     metrics: dict[str, Any] = {"effective_rank": effective_rank(valid.features)}
     if not task.source.classes:
         return metrics
+    if config.mode.type == "classify":
+        metrics["confusion"] = confusion.count(model, task.valid_images)
     splits = (Images(task.source.train, config.validation_framing, config.dataset), task.valid_images)
     train = _extract(splits[0], summaries(model))
     metrics |= {"linear_probe": ridge_accuracy(train, valid), "knn": knn_accuracy(train, valid)}
@@ -99,7 +107,9 @@ def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict
     stride = -(-config.vision.image_size // 64)  # keeps the regression on pixels within memory
     return metrics | {
         "linear_probe_by_steps": {
-            steps: probe(summaries(model, steps)) for steps in range(config.mode.type == "saccade", model.steps + 3)
+            steps: probe(summaries(model, steps))
+            for steps in range(config.mode.type == "saccade", model.steps + 3)
+            if steps <= model._most_steps
         },
         "linear_probe_untrained": probe(summaries(type(model)(config, fresh, 0))),
         "linear_probe_pixels": probe(

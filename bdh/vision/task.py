@@ -4,7 +4,7 @@ import abc
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jaxtyping import PyTree
 
 from bdh.core import sharding
 from bdh.core.chips import chip_of
@@ -26,11 +27,11 @@ from bdh.vision.data.decoding import Framing
 from bdh.vision.data.images import Images
 from bdh.vision.encoder import Mode, Rollout
 from bdh.vision.stem import Dense
+from bdh.vision.transfer import transferable
 
 Batch = Mapping[str, Array]  # image (B, S, S, C) in [0, 1], and aspect, label and index (B,)
 
 _CPU_TOKENS = 600  # a core's share at once
-SHOWN = 8  # images in a picture
 
 
 class Result(NamedTuple):
@@ -63,12 +64,12 @@ def draw_mode(config: VisionConfig, context: Context) -> Mode:
     return Mode(rollout, train=True, rows=context.rows, whole_batch=whole_batch)
 
 
-def one_view(config: VisionConfig, batch: Batch, context: Context) -> tuple[Array, augment.Crop]:
+def one_view(config: VisionConfig, batch: Batch, context: Context, name: str = "view") -> tuple[Array, augment.Crop]:
     """An augmented view of each image in training; in validation, the image as it comes."""
     if not context.train:
         return batch["image"], jax.vmap(lambda _: augment.Crop.whole())(context.rows)
     view = functools.partial(augment.random_view, size=config.vision.image_size, config=config.augment)
-    return jax.vmap(view)(row_keys(context, "view"), batch["image"], batch["aspect"])
+    return jax.vmap(view)(row_keys(context, name), batch["image"], batch["aspect"])
 
 
 def psnr(mse: float) -> float:
@@ -90,6 +91,7 @@ class VisionTask(Task):
     """A subclass supplies `objective`: a module from (batch, context) to a `Result`."""
 
     unit = "images"
+    probed = True  # whether it trains an online probe, given labels
     _undeclared_role = "no_decay"
     _fits_itself_to_memory = _draws_on_device = True
     _size_options = ("vision.image_size", "vision.mlp_internal_dim_multiplier")
@@ -102,7 +104,7 @@ class VisionTask(Task):
         self.train_images.warn_of_skips("training")
         self.valid_images.warn_of_skips("validation")
         self.width = encoder.embed_dim
-        self.neuron_groups = sharding.neuron_groups(encoder.layer_options())
+        self.neuron_groups = sharding.neuron_groups(encoder.layer_options()) if encoder.type == "bdh" else 1
         if (config.runtime.mesh.neuron or 1) > 1:
             encoder.layer_options().refuse(sharding.NEURON_SHARDING, **sharding.SPLITS_BY_NEURON)
         self.spans_batch = self.spans_batch or encoder.projection_batch_norm
@@ -124,12 +126,15 @@ class VisionTask(Task):
         batch = jax.tree.map(jnp.asarray, self.valid_data()[:1].batch(1)[0])
         context = Context(jnp.zeros((), jnp.int32), key, False, jnp.arange(1))
         variables = dict(self.objective.init(key, self.prepare(self.frozen(), batch, context), context))
-        if classes := self.source.classes:
+        if self.probed and (classes := self.source.classes):
             probe = _Probe(self.config.vision.embed_dim, classes).init(key)["params"]["probe"]
             variables["params"] = {**variables["params"], "probe": probe}
         return variables
 
     def _apply(self, variables: Variables, batch: Batch, context: Context) -> tuple[Result, Any]:
+        if self.config.training.freeze_encoder:
+            params = variables["params"]
+            variables = {**variables, "params": {**params, "encoder": jax.lax.stop_gradient(params["encoder"])}}
         return self.objective.apply(  # type: ignore[return-value]
             variables,
             self.prepare(variables, batch, context),
@@ -141,13 +146,21 @@ class VisionTask(Task):
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Outputs:
         result, updates = self._apply(variables, batch, context)
         loss, metrics = result.loss, result.metrics
-        if self.source.classes:
+        if self.probed and self.source.classes:
             probe = variables["params"]["probe"]
             logits = jax.lax.stop_gradient(result.summary) @ probe["kernel"] + probe["bias"]
             probe_loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
             loss += probe_loss - jax.lax.stop_gradient(probe_loss)  # trains the probe, and adds zero to the value
             metrics = {**metrics, "probe_accuracy": jnp.mean(logits.argmax(-1) == batch["label"])}
         return Outputs(loss, metrics, carry=result.carry, updates=updates)
+
+    def optimizer_labels(self, params: PyTree) -> PyTree:
+        labels = super().optimizer_labels(params)
+        frozen = jax.tree.map(lambda _: "frozen", labels["encoder"])
+        return {**labels, "encoder": frozen} if self.config.training.freeze_encoder else labels
+
+    def _transferable(self, stored: Variables, wanted: Variables, classes: Sequence[str]) -> Variables:
+        return transferable(stored, wanted, same_classes=list(classes) in ([], list(self.source.names)))
 
     def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
         """A metric named `pixel_mse…` is reported as `psnr…`."""
@@ -183,7 +196,11 @@ class VisionTask(Task):
 
     def show(self, variables: Variables) -> Result:
         """The objective's result on a few fixed validation images."""
-        return jax.device_get(self._show(variables, self.valid_data()[:SHOWN].batch(SHOWN)[0]))
+        shown = self.config.training.shown_images
+        return jax.device_get(self._show(variables, self.valid_data()[:shown].batch(shown)[0]))
+
+    def _has_artifacts(self, final: bool) -> bool:
+        return self.config.training.shown_images > 0
 
     @functools.cached_property
     def _show(self) -> Any:
@@ -204,7 +221,8 @@ class VisionTask(Task):
     @functools.cached_property
     def _views(self) -> list[np.ndarray]:
         """Training images, above two augmented views of each."""
-        batch = self.mixed(grain.MapDataset.source(self.train_images))[:SHOWN].batch(SHOWN)[0]
+        shown = self.config.training.shown_images
+        batch = self.mixed(grain.MapDataset.source(self.train_images))[:shown].batch(shown)[0]
         batch = {**batch, "image": batch["image"] / np.float32(255)}
 
         @jax.jit

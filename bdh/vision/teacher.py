@@ -1,5 +1,6 @@
 """The teacher in distillation: DINOv2 itself, or its outputs stored in files."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -16,7 +17,7 @@ from bdh.config import POSITIVE, Options, option
 from bdh.errors import Error
 from bdh.storage.files import staged
 from bdh.training.batches import reading
-from bdh.vision.augment import normalize
+from bdh.vision.augment import AugmentConfig, normalize
 from bdh.vision.data.images import Images
 from bdh.vision.dinov2 import load_dinov2
 from bdh.vision.encoder import EncoderConfig, Features
@@ -57,7 +58,7 @@ class Teacher:
     def __call__(self, params: Any, images: Array) -> Features:
         """Images (B, S, S, C) in [0, 1], at the teacher's size."""
         colour = jnp.broadcast_to(images, (*images.shape[:3], 3))
-        cls, patches = self._model.bind({"params": params})(normalize(colour))
+        cls, patches = self._model.bind({"params": params})(normalize(colour, AugmentConfig()))
         return Features(cls, jax.image.resize(patches, (len(images), self._grid, self._grid, cls.shape[-1]), "linear"))
 
 
@@ -67,13 +68,14 @@ def _feature_files(config: TeacherConfig, split: str) -> list[Path]:
     return [Path(config.features_dir).expanduser() / f"{split}_{part}.bin" for part in ("cls", "patch")]
 
 
-def open_features(config: TeacherConfig, student: EncoderConfig, split: str, records: int) -> list[np.ndarray]:
-    """A split's CLS (records, F) and patch (records, h, w, F) features, memory-mapped."""
+def open_features(
+    config: TeacherConfig, student: EncoderConfig, split: str, records: int, patches: bool = True
+) -> list[np.ndarray]:
+    """A split's CLS (records, F) and perhaps patch (records, h, w, F) features, memory-mapped."""
     width, grid = student.projection_dim, student.grid
     arrays = []
-    for path, shape in zip(
-        _feature_files(config, split), [(records, width), (records, grid, grid, width)], strict=True
-    ):
+    shapes = [(records, width), (records, grid, grid, width)][: 1 + patches]
+    for path, shape in zip(_feature_files(config, split), shapes, strict=False):
         if not path.is_file():
             raise Error(f"{path} does not exist; write it by running `bdh features` with the same config")
         if (size := path.stat().st_size) != (needed := int(np.prod(shape)) * _STORED.itemsize):
@@ -86,7 +88,7 @@ def open_features(config: TeacherConfig, student: EncoderConfig, split: str, rec
 
 
 def write_features(
-    teacher: Teacher, config: TeacherConfig, split: str, images: Images, devices: list[Any]
+    teacher: Teacher, config: TeacherConfig, split: str, images: Images, devices: list[Any], patches: bool = True
 ) -> list[Path]:
     """Writes headerless little-endian float32 files in the order of `images`. They appear only when whole."""
     mesh = jax.sharding.Mesh(np.array(devices), ("data",))
@@ -94,20 +96,15 @@ def write_features(
     rows = max(1, _TOKENS_AT_ONCE.get(devices[0].platform, _MANY_TOKENS) // teacher.tokens) * len(devices)
     params, run = jax.device_put(teacher.params, whole), jax.jit(lambda params, pixels: teacher(params, pixels / 255))
     batches = grain.MapDataset.source(images).map(lambda example: example["image"]).batch(rows)  # type: ignore[arg-type]
-    cls_path, patch_path = _feature_files(config, split)
+    paths = _feature_files(config, split)[: 1 + patches]
     reported = time.monotonic()
-    with (
-        staged(cls_path) as cls_draft,
-        staged(patch_path) as patch_draft,
-        cls_draft.open("wb") as cls_file,
-        patch_draft.open("wb") as patch_file,
-        reading(batches) as source,
-    ):
+    with contextlib.ExitStack() as stack, reading(batches) as source:
+        files = [stack.enter_context(stack.enter_context(staged(path)).open("wb")) for path in paths]
         for index, pixels in enumerate(source):
             padded = np.pad(pixels, [(0, rows - len(pixels)), (0, 0), (0, 0), (0, 0)])
-            for file, values in zip((cls_file, patch_file), run(params, jax.device_put(padded, by_row)), strict=True):
+            for file, values in zip(files, run(params, jax.device_put(padded, by_row)), strict=False):
                 file.write(np.asarray(values, _STORED)[: len(pixels)].tobytes())
             if time.monotonic() - reported > 30:
                 logger.info("%s features: %d of %d images", split, index * rows, len(images))
                 reported = time.monotonic()
-    return [cls_path, patch_path]
+    return paths

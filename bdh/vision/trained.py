@@ -1,16 +1,17 @@
 """A trained vision encoder, ready to use."""
 
 import functools
-import itertools
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import scipy.special
 from jax import Array
-from jaxtyping import PyTree, UInt8
+from jaxtyping import Float, PyTree, UInt8
 from PIL import Image
 
 from bdh.errors import Error
@@ -22,7 +23,7 @@ from bdh.vision.data.sources import numbered
 from bdh.vision.encoder import Encoder, Features, Mode, Rollout
 
 _BATCH = 64
-_BATCH_PIXELS = 1 << 25  # of the pictures that are open at once, and so of a batch at their own size
+_BATCH_PIXELS = 1 << 25  # of a batch of pictures at their own size
 
 Inputs = dict[str, np.ndarray]  # as a framing's `inputs`, stacked
 
@@ -38,7 +39,8 @@ class VisionModel:
     """What `bdh.load` returns for a vision run: the encoder as `model`, its `variables`, `step` and `classes`."""
 
     def __init__(self, config: VisionConfig, variables: Variables, step: int, classes: Sequence[str] = ()) -> None:
-        self.classes = list(classes) or numbered(len(variables["params"].get("probe", {}).get("bias", ())))
+        self._readout = variables["params"].get("classifier", variables["params"].get("probe"))
+        self.classes = list(classes) or numbered(len(self._readout["bias"]) if self._readout else 0)
         self._config, self.step, self.steps = config, step, config.most_steps
         self.model: Any = Encoder(config.vision)
         self.variables = jax.device_put({"params": variables["params"]["encoder"]})
@@ -62,10 +64,35 @@ class VisionModel:
             >>> model.embed(images).shape, model.embed(images, patches=True).shape
             ((3, 8), (3, 2, 2, 8))
         """
-        if steps is not None and steps < 0:
-            raise Error(f"steps must be >= 0, not {steps}")
         features = (self._features(batch, steps) for _, batch in self._batches(images))
         return np.concatenate([each.patches if patches else each.summary for each in features])
+
+    def predict(self, images: Any) -> Float[np.ndarray, "B classes"]:
+        """Classifies images. A model that was not trained to classify uses its online probe.
+
+        Args:
+            images: as for `embed`.
+
+        Returns:
+            Each image's probability of each of `classes`.
+
+        Example:
+            >>> import bdh
+            >>> model = bdh.load("vision_run")  # of six classes
+            >>> probabilities = model.predict([np.zeros((40, 60, 3), np.uint8)])
+            >>> probabilities.shape, model.classes[probabilities[0].argmax()] in model.classes
+            ((1, 6), True)
+        """
+        self._check_classifies()
+        return self._probabilities(self.embed(images))
+
+    def _check_classifies(self) -> None:
+        if not self._readout:
+            raise Error("this model was trained without classes; fine-tune it with mode.type=classify, or use embed")
+
+    def _probabilities(self, summaries: Float[Array | np.ndarray, "B d"]) -> Float[np.ndarray, "B classes"]:
+        kernel, bias = (np.asarray(self._readout[name]) for name in ("kernel", "bias"))
+        return scipy.special.softmax(np.asarray(summaries) @ kernel + bias, -1)
 
     def features(self, pixels: UInt8[np.ndarray, "B H W C"], steps: int | None = None) -> Features:
         """Encodes one batch of pixels as they are, without resizing or cropping.
@@ -88,7 +115,15 @@ class VisionModel:
 
     def _features(self, batch: Inputs, steps: int | None) -> Features:
         rounds = self.steps if steps is None else steps
+        if rounds < 0:
+            raise Error(f"steps must be >= 0, not {steps}")
+        if rounds > self._most_steps:
+            raise Error(f"each of this model's {self.steps} rounds has its own weights, so it cannot run {steps}")
         return in_padded_rows(lambda batch: self._encode(self.variables, batch, rounds), batch)
+
+    @property
+    def _most_steps(self) -> float:
+        return math.inf if self._config.vision.recurrent or self._config.mode.type == "saccade" else self.steps
 
     def _stacked(self, pixels: Sequence[Pixels]) -> Inputs:
         framing, room = self._config.validation_framing, 0
@@ -96,8 +131,8 @@ class VisionModel:
             room = 1 << max(mipmap_texels(*each.shape[:2]) for each in pixels).bit_length()
         return jax.tree.map(lambda *each: np.stack(each), *(framing.inputs(each, room) for each in pixels))
 
-    def _batches(self, images: Any) -> Iterator[tuple[list[Image.Image], Inputs]]:
-        """The pictures that `embed` takes, a few at a time, and as the model takes them."""
+    def _batches(self, images: Any) -> Iterator[tuple[list[tuple[int, int]], Inputs]]:
+        """The pictures that `embed` takes, a few at a time: each one's width and height, and the model's inputs."""
         if isinstance(images, str | os.PathLike | Image.Image):
             images = [images]
         elif getattr(images, "ndim", 4) not in (3, 4):
@@ -106,20 +141,40 @@ class VisionModel:
             images = images[None]
         if not len(images):
             raise Error("there are no images")
-        pictures: list[Image.Image] = []
-        for picture in itertools.chain(map(self._open, images), [None]):
-            largest = max(each.width * each.height for each in [*pictures, picture] if each)
-            if pictures and (not picture or len(pictures) == _BATCH or (len(pictures) + 1) * largest > _BATCH_PIXELS):
-                yield pictures, self._stacked([self._config.validation_framing.apply(each) for each in pictures])
-                pictures = []
-            pictures += [picture] if picture else []
+        sizes: list[tuple[int, int]] = []
+
+        def framed(image: Any) -> Pixels:
+            picture = self._open(image)
+            sizes.append(picture.size)
+            return self._config.validation_framing.apply(picture)
+
+        for batch in self._grouped(map(framed, images)):
+            yield sizes[: len(batch)], self._stacked(batch)
+            del sizes[: len(batch)]
+
+    def _framed(self, image: Any) -> Pixels:
+        return self._config.validation_framing.apply(self._open(image))
+
+    @staticmethod
+    def _grouped(pixels: Iterable[Pixels]) -> Iterator[list[Pixels]]:
+        batch: list[Pixels] = []
+        for each in pixels:
+            largest = max(math.prod(own.shape[:2]) for own in [*batch, each])
+            if batch and (len(batch) == _BATCH or (len(batch) + 1) * largest > _BATCH_PIXELS):
+                yield batch
+                batch = []
+            batch.append(each)
+        if batch:
+            yield batch
 
     @functools.cached_property
     def _encode(self) -> Any:
         return jax.jit(self._apply, static_argnums=2)
 
     def _apply(self, variables: Variables, batch: Mapping[str, Array], steps: int) -> Features:
-        return self.model.apply(variables, normalize(batch["image"] / 255), Mode(Rollout.of(steps)))
+        return self.model.apply(
+            variables, normalize(batch["image"] / 255, self._config.augment), Mode(Rollout.of(steps))
+        )
 
     def _open(self, image: Any) -> Image.Image:
         if isinstance(image, str | os.PathLike):

@@ -9,7 +9,7 @@ It learns to fill in masked patches of generated shapes, offline, on a laptop's 
 def get_config():
     return {
         "kind": "vision",
-        "dataset": {"type": "shapes"},
+        "dataset": {"type": "shapes", "quick_start": True},
         "vision": {
             "image_size": 32,
             "patch_size": 4,

@@ -23,6 +23,6 @@ def get_config():
             "pixel_weight": 0.3,
         },
         "augment": {"min_scale": 1.0, "max_aspect": 1.0, "flip_prob": 0.0},
-        "training": {"batch_size": 64, "max_iters": 12_000, "eval_frequency": 2000},
+        "training": {"batch_size": 64, "max_iters": 10_000, "eval_frequency": 2000},
         "optimizer": {"learning_rate": 3e-3},
     }

@@ -6,8 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import bdh
+from bdh.core import planning
+from bdh.core.accelerated import AcceleratedPath
+from bdh.core.general import GeneralPath
+from bdh.core.tuned import TunedPath
 from bdh.vision import stem
 from bdh.vision.encoder import Encoder, EncoderConfig, Mode, Rollout
+from bdh.vision.locality import LocalBias
+from bdh.vision.vit import TransformerBlock
 from tests.helpers import assert_close
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 12, 12, 3), np.float32)
@@ -16,7 +23,7 @@ IMAGES = np.random.default_rng(0).standard_normal((2, 12, 12, 3), np.float32)
 @functools.cache
 def made(**options):
     encoder = Encoder(EncoderConfig(image_size=12, patch_size=4, embed_dim=8, n_head=1, dropout=0, **options))
-    shapes = jax.eval_shape(lambda: encoder.init(jax.random.key(0), IMAGES, Mode(Rollout.of(1))))
+    shapes = jax.eval_shape(lambda: encoder.init(jax.random.key(0), IMAGES, Mode(Rollout.of(2))))
     rng = np.random.default_rng(1)
     return encoder, jax.tree.map(lambda leaf: 0.3 * rng.standard_normal(leaf.shape, np.float32), shapes)
 
@@ -75,3 +82,64 @@ def test_the_stem_is_a_convolution_whose_strides_multiply_to_the_patch():
     kernel = np.random.default_rng(0).standard_normal((3, 3, 3, 5), np.float32)
     expected = nn.Conv(5, (3, 3), use_bias=False).apply({"params": {"kernel": kernel}}, IMAGES)
     assert_close(stem._neighbourhoods(IMAGES) @ kernel.reshape(27, 5), expected)
+
+
+def normed(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+def test_a_local_head_peaks_at_its_offset_and_the_other_heads_and_tokens_are_even():
+    module = LocalBias(heads=3, local_heads=2)
+    params = {"offsets": np.array([[0, 0], [0.25, 0.5]]), "log_widths": np.array([0, np.log(2) / 4])}
+    bias = module.apply({"params": params}, 3, 4, 2)
+    offsets, widths = np.array([[1, 0], [0, 2]]), [1, 2]  # the ring's (1, 0) and (−1, 0), plus four times the above
+    places = np.array([(row, column) for row in range(3) for column in range(4)])
+    for head in range(2):
+        distances = np.square(places - places[:, None] - offsets[head]).sum(-1)
+        assert_close(bias[head, :12, :12], -distances / widths[head] ** 2)
+    assert not bias[2].any() and not bias[:, 12:].any()
+    assert np.allclose(np.exp(bias[:2, :12, 12:]).sum(-1), 1)
+
+
+@pytest.mark.parametrize("attention", ["row_l1", "softmax"])
+@pytest.mark.parametrize("path", [GeneralPath, TunedPath, AcceleratedPath])
+def test_every_path_weighs_attention_by_the_bias(attention, path, monkeypatch):
+    monkeypatch.setattr(planning, "choose_path", lambda *_: path)
+    layer, rng = bdh.BDHLayer(n_embd=8, n_head=2, attention=attention), np.random.default_rng(0)
+    v, bias = rng.standard_normal((2, 20, 8), np.float32), rng.standard_normal((2, 20, 20), np.float32)
+    shapes = {"encoder": (2, 8, 16), "encoder_v": (2, 8, 16), "decoder": (2, 16, 8)}
+    w = {name: 0.3 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    def reference(bias):
+        x = jax.nn.relu(v[:, None] @ w["encoder"])
+        scores = (jnp.exp(x @ x.mT / 4) if attention == "softmax" else x @ x.mT) * jnp.exp(bias)
+        a = jax.nn.standardize(scores / scores.sum(-1, keepdims=True) @ v[:, None])
+        return jax.nn.standardize(v + jax.nn.standardize((jax.nn.relu(a @ w["encoder_v"]) * x @ w["decoder"]).sum(1)))
+
+    def both(function):
+        return jax.jit(jax.value_and_grad(lambda bias: jnp.sum(function(bias) * v)))(bias)
+
+    assert_close(both(lambda bias: layer.apply({"params": w}, v, bias=bias)[0]), both(reference), 1e-3)
+
+
+def test_unshared_rounds_run_their_own_layers_in_order():
+    encoder, variables = made(share_weights=False, steps=2, use_cls_token=False)
+    after = [encoder.apply(variables, IMAGES, Mode(Rollout.of(steps))).patches.reshape(2, 9, 8) for steps in range(3)]
+    for index in range(2):
+        own = {"params": variables["params"][f"layers_{index}"]}
+        assert_close(after[index + 1], bdh.BDHLayer(n_embd=8, n_head=1, attention="row_l1").apply(own, after[index])[0])
+
+
+def test_the_transformer_block_is_flaxs_attention_and_an_mlp():
+    block, rng = TransformerBlock(2, 16, 0.0, "float32"), np.random.default_rng(0)
+    v, call = rng.standard_normal((2, 5, 8), np.float32), {"train": False, "rows": None, "bias": None}
+    shapes = jax.eval_shape(lambda: block.init(jax.random.key(0), v, **call))["params"]
+    params = jax.tree.map(lambda leaf: 0.3 * rng.standard_normal(leaf.shape, np.float32), shapes)
+
+    def dense(name, x):
+        return x @ params[name]["kernel"] + params[name]["bias"]
+
+    query, key, value = (each.reshape(2, 5, 2, 4) for each in np.split(dense("qkv", normed(v)), 3, -1))
+    middle = v + dense("out", nn.dot_product_attention(query, key, value).reshape(2, 5, 8))
+    expected = middle + dense("down", nn.gelu(dense("up", normed(middle))))
+    assert_close(block.apply({"params": params}, v, **call)[0], expected)

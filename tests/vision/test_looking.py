@@ -59,7 +59,9 @@ def test_a_glimpse_of_a_wide_crop_is_round_in_pixels_and_follows_the_flip():
     crop = augment.Crop(jnp.array([0.2, 0.1]), jnp.array([0.5, 0.8]), jnp.array(True))  # 50 × 200 pixels
     view = WholeView(*OwnSize(3).inputs(ramps).values(), crop)
     pixels, *_ = jax.jit(lambda view: view.glimpse(jnp.array([0.25, 0.5, 0.01 / 0.47]), config))(view)
-    seen = 255 * augment.denormalize(pixels)  # a radius of 0.04 · 50 pixels, so a pixel a sample
+    seen = 255 * augment.denormalize(
+        pixels, augment.AugmentConfig()
+    )  # a radius of 0.04 · 50 pixels, so a pixel a sample
     np.testing.assert_allclose(seen[0, :, 0], [176, 175, 174, 173], atol=0.01)
     np.testing.assert_allclose(seen[:, 0, 1], [43, 44, 45, 46], atol=0.01)
 
@@ -77,7 +79,7 @@ def test_training_sees_single_pixels_of_pictures_far_larger_than_image_size():
             views = views_of(config, task.prepare({}, batch, context), context)
             return jax.vmap(lambda view: view.glimpse(jnp.array([0.5, 0.5, 0.15]), config)[0])(views)
 
-        return np.ptp(augment.denormalize(glimpses(task.train_data().batch(2)[0])), (1, 2, 3))
+        return np.ptp(augment.denormalize(glimpses(task.train_data().batch(2)[0]), augment.AugmentConfig()), (1, 2, 3))
 
     assert contrast().min() > 0.25
     assert contrast({"dataset.max_cache_gb": 0}).tolist() == contrast().tolist()

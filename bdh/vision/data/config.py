@@ -24,6 +24,12 @@ class ImagesConfig(Options):
     train_dir: str | None = option(None, "The subfolder that trains; found by its name by default.", only=_FOLDERS)
     val_dir: str | None = option(None, "The subfolder that validates, likewise.", only=_FOLDERS)
     url: str | None = option(None, "A mirror of the named set's archive.", only=_NAMED)
+    short_side: int = option(
+        320, "Of the archive that is downloaded.", Check(lambda x: x in (160, 320), "160 or 320"), only=("imagenette",)
+    )
+    quick_start: bool = option(
+        False, "Decodes JPEGs at a reduced size where that suffices, and a large folder only as it is read."
+    )
     cache_dir: str | None = option(None, "For downloads and pixels; $BDH_CACHE_DIR or ~/.cache/bdh by default.")
     max_records: int | None = option(None, "Caps each split, evenly across classes.", POSITIVE)
     train_split_ratio: float = option(

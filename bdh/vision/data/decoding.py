@@ -4,8 +4,9 @@ import contextlib
 import functools
 import io
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import UInt8
@@ -33,13 +34,17 @@ _ORIENTATION = 0x0112
 _UPRIGHT = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "HEIF")  # not EPS, which Pillow would execute
 
-
+T = TypeVar("T")
 Pixels = UInt8[np.ndarray, "H W C"]
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in pixels
 
 
 class Unreadable(Error):
     """A file that is truncated, or no image at all."""
+
+
+class TooLarge(Error):
+    """More pixels than the limit."""
 
 
 class Framing(NamedTuple):
@@ -53,17 +58,24 @@ class Framing(NamedTuple):
     channels: int
     resize_short: float | None = None
 
-    def box(self, image: Image.Image) -> Box:
+    @property
+    def least_side(self) -> int:
+        """From a picture whose sides are at least this long, the result is as good as from the whole."""
+        return math.ceil(2 * (self.resize_short or self.size))
+
+    def box(self, width: int, height: int) -> Box:
         if not self.resize_short:
-            return (0, 0, *image.size)
-        side = min(image.size) * self.size / self.resize_short
-        left, top = (image.width - side) / 2, (image.height - side) / 2
+            return (0, 0, width, height)
+        side = min(width, height) * self.size / self.resize_short
+        left, top = (width - side) / 2, (height - side) / 2
         if side == self.size:  # nothing to resize, so keep to whole pixels
             left, top = left // 1, top // 1
         return (left, top, left + side, top + side)
 
     def apply(self, image: Image.Image) -> Pixels:
-        return _pixels(image.resize((self.size, self.size), Image.Resampling.BICUBIC, self.box(image)), self.channels)
+        return _pixels(
+            image.resize((self.size, self.size), Image.Resampling.BICUBIC, self.box(*image.size)), self.channels
+        )
 
     def inputs(self, pixels: Pixels, room: int = 0) -> dict[str, np.ndarray]:
         return {"image": pixels}
@@ -75,14 +87,15 @@ class OwnSize(NamedTuple):
     channels: int
     most_side: int | None = None
 
-    def box(self, image: Image.Image) -> Box:
-        return (0, 0, *image.size)
+    def box(self, width: int, height: int) -> Box:
+        return (0, 0, width, height)
+
+    def shrunk(self, width: int, height: int) -> tuple[int, int]:
+        scale = min((self.most_side or math.inf) / math.sqrt(width * height), 1)
+        return max(int(width * scale), 1), max(int(height * scale), 1)
 
     def apply(self, image: Image.Image) -> Pixels:
-        if (scale := (self.most_side or math.inf) / math.sqrt(image.width * image.height)) < 1:
-            size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
-            image = image.resize(size, Image.Resampling.BICUBIC)
-        return _pixels(image, self.channels)
+        return _pixels(image.resize(self.shrunk(*image.size), Image.Resampling.BICUBIC), self.channels)
 
     def inputs(self, pixels: Pixels, room: int = 0) -> dict[str, np.ndarray]:
         """A mipmap, padded to `room` texels: the image, then its halves down to one pixel, row by row."""
@@ -127,18 +140,38 @@ def _without_notes(png: bytes) -> io.BytesIO:
     return io.BytesIO(b"".join(kept))
 
 
-def read_image(path: Path, max_pixels: int) -> Image.Image:
-    """Decodes a file by its content, whatever its extension."""
-    too_large = f"{path} has more than the limit of {max_pixels:,} pixels; shrink or remove it"
+def read_image(path: Path, max_pixels: int, least_side: int | None = None) -> Image.Image:
+    """Decodes a file by its content, whatever its extension. A JPEG may come reduced, down to `least_side`."""
+
+    def read(image: Image.Image) -> Image.Image:
+        if image.width * image.height > max_pixels:
+            raise TooLarge(
+                f"{path} has more than the limit of {max_pixels:,} pixels; shrink or remove it, "
+                "or raise dataset.max_pixels"
+            )
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        return to_rgb(image)
+
+    return _opened(path, read)
+
+
+def read_size(path: Path) -> tuple[int, int]:
+    """From the header alone."""
+    try:
+        return _opened(path, lambda image: image.size)
+    except TooLarge as error:
+        raise Unreadable(str(error)) from error
+
+
+def _opened(path: Path, use: Callable[[Image.Image], T]) -> T:
     Image.init()
     if path.suffix.lower() in HEIC - extensions():
         raise Unreadable(f"{path}: HEIC photos need an extra, as in pip install '.[heic]'")
 
-    def read(source: Path | io.BytesIO) -> Image.Image:
+    def read(source: Path | io.BytesIO) -> T:
         with Image.open(source, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-            if image.width * image.height > max_pixels:
-                raise Error(f"{too_large}, or raise dataset.max_pixels")
-            return to_rgb(image)
+            return use(image)
 
     try:
         try:
@@ -148,7 +181,7 @@ def read_image(path: Path, max_pixels: int) -> Image.Image:
                 raise
             return read(_without_notes(path.read_bytes()))
     except Image.DecompressionBombError as error:
-        raise Error(f"{path} is too large ({first_line(error)}); shrink or remove it") from error
+        raise TooLarge(f"{path} is too large ({first_line(error)}); shrink or remove it") from error
     except Error:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds

@@ -145,7 +145,9 @@ def splits(root: Path, train_dir: str | None, val_dir: str | None) -> tuple[Spli
         train_folder, candidates = _unwrapped(ordered[0]), ordered[1:]
     if val_dir:
         val_folder = _chosen(root, "val_dir", val_dir)
-        if train_folder.is_relative_to(val_folder) or val_folder.is_relative_to(train_folder):
+        if train_dir and train_folder == val_folder:
+            logger.warning("%s both trains and validates, so validation shows only how well it is fitted", val_folder)
+        elif train_folder.is_relative_to(val_folder) or val_folder.is_relative_to(train_folder):
             raise Error(
                 f"{train_folder} would train and {val_folder} validate, but they overlap; set dataset.train_dir"
             )

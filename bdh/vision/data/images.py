@@ -1,104 +1,68 @@
-"""Reading a split once: unreadable files are found, and pixels go to a memory-mapped cache if they fit."""
+"""A split's images as examples. A small split is surveyed first; a large folder is decoded as it is read."""
 
-import concurrent.futures
-import hashlib
-import json
 import logging
 import math
-import os
-from pathlib import Path
+from collections.abc import Iterator
 
+import grain
 import numpy as np
 from PIL import Image
 
 from bdh.errors import Error
-from bdh.storage.files import cache_entry, cache_folder, digest
+from bdh.logs import log_once
+from bdh.storage.files import digest
+from bdh.training.batches import reading
 from bdh.vision.data.config import ImagesConfig
-from bdh.vision.data.decoding import Framing, OwnSize, Pixels, Unreadable, mipmap_texels
+from bdh.vision.data.decoding import Framing, OwnSize, Pixels, TooLarge, Unreadable, mipmap_texels, read_size
 from bdh.vision.data.sources import Listing
+from bdh.vision.data.survey import decoded, in_threads, survey
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 3  # of the cache; raise it when the same files would give other pixels
-_CONTENTS = ("pixels.bin", "aspects.npy", "shapes.npy", "images.json")
-_PATIENCE = 64  # images in a row that may have become unreadable
+MOST_SURVEYED_FILES, MOST_SURVEYED_BYTES = 50_000, 2e8  # either takes about 20 seconds of one core
+_MEMORY_SHARE = 0.25  # of max_cache_gb, for an unsurveyed split's pixels, since these cannot be paged out to a file
+_PATIENCE = 64  # unreadable images in a row
 _NAMED_SKIPS = 100
+_ROWS, _BATCH_BYTES = 64, 1 << 27
 
 Example = dict[str, np.ndarray]
 
 
 class Images:
-    """A split's readable images: a sequence of {aspect, label, index} with the framing's `inputs`.
+    """A sequence of {aspect, label, index} with the framing's `inputs`.
 
     Attributes:
-        skipped: why each other file was left out.
-        fingerprint: of the pixels and the labels.
+        surveyed: whether all were decoded first, and the unreadable ones left out. Otherwise another image stands in
+            for each of those, always the same one, so that a step's batch does not depend on what was read before.
+        skipped: why each file was left out.
+        fingerprint: of the labels, and the pixels or else the files' names and sizes.
         example_bytes: of one example's pixels. At their own size, all are padded to the largest.
     """
 
     def __init__(self, listing: Listing, framing: Framing | OwnSize, config: ImagesConfig) -> None:
-        self._listing, self._framing, budget = listing, framing, config.max_cache_gb * 1e9
-        if isinstance(framing, Framing):
-            budget = math.inf if len(listing.items) * framing.size**2 * framing.channels <= budget else 0
-        family = cache_folder(config.cache_dir) / "images" / digest([_VERSION, listing.name, framing, budget])
-        with cache_entry(family, listing.version, _CONTENTS) as draft:
-            if draft is not None:
-                logger.info("Reading %d images", len(listing.items))
-                self._survey(draft, budget)
-        folder = family / listing.version
-        notes, aspects = json.loads((folder / "images.json").read_bytes()), np.load(folder / "aspects.npy")
-        self._kept = np.flatnonzero(aspects)
-        self._aspects, self.labels = aspects[self._kept], listing.labels[self._kept].astype(np.int32)
-        self.skipped: list[str] = notes["skipped"]
-        self.fingerprint = digest([notes["content"], self.labels.tolist()])
-        if not len(self):
-            raise Error(f"none of the {len(listing.items)} images can be read, such as {self.skipped[0]}")
-        self._shapes = np.load(folder / "shapes.npy")
-        self._offsets = np.cumsum([0, *self._shapes.prod(1)])
-        cached = self._offsets[-1] <= budget
-        self._pixels = np.asarray(np.memmap(folder / "pixels.bin", np.uint8, "r")) if cached else None
-        self._room = max(mipmap_texels(height, width) for height, width, _ in np.unique(self._shapes, axis=0).tolist())
+        self._listing, self._framing, self._reduced = listing, framing, config.quick_start
+        sizes = _file_sizes(listing) if config.quick_start and listing.files else []
+        self.surveyed = len(sizes) <= MOST_SURVEYED_FILES and sum(sizes) <= MOST_SURVEYED_BYTES
+        self._kept, self._pixels, self.skipped, self._room = np.arange(len(listing.items)), None, list[str](), 0
+        self._remembered: dict[int, tuple[Pixels, float]] = {}
+        if self.surveyed:
+            aspects, self._shapes, self._pixels, self.skipped, content = survey(listing, framing, config)
+            self._kept, self._aspects = np.flatnonzero(aspects), aspects[aspects != 0]
+            if not len(self):
+                raise Error(f"none of the {len(listing.items)} images can be read, such as {self.skipped[0]}")
+            self._offsets = np.cumsum([0, *self._shapes.prod(1)])
+            self._room = max(mipmap_texels(*shape[:2]) for shape in np.unique(self._shapes, axis=0).tolist())
+        else:
+            content = digest([[path.name for path in listing.items], sizes, framing])
+            self._room = _largest_mipmap(listing, framing, config) if isinstance(framing, OwnSize) else 0
+        self.labels = listing.labels[self._kept].astype(np.int32)
+        self.fingerprint = digest([content, self.labels.tolist()])
         self.example_bytes = framing.channels * (self._room if isinstance(framing, OwnSize) else framing.size**2)
-
-    @property
-    def _group(self) -> int:
-        """Images that a thread decodes at a time."""
-        return 64 if isinstance(self._framing, Framing) else 4
-
-    def _read(self, first: int) -> list[tuple[np.ndarray, float] | Unreadable]:
-        results: list[tuple[np.ndarray, float] | Unreadable] = []
-        for item in self._listing.items[first : first + self._group]:
-            try:
-                image = self._listing.open(item)
-                results.append((self._framing.apply(image), image.width / image.height))
-            except Unreadable as problem:
-                results.append(problem)
-        return results
-
-    def _survey(self, folder: Path, budget: float) -> None:
-        aspects, shapes, skipped, content, total = [], [], [], hashlib.blake2b(digest_size=16), 0
-        threads, firsts = min(os.cpu_count() or 1, 32), range(0, len(self._listing.items), self._group)
-        with (folder / "pixels.bin").open("wb") as file, concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            for wave in range(0, len(firsts), 2 * threads):  # in waves, so that memory stays bounded
-                for result in (
-                    each for group in pool.map(self._read, firsts[wave : wave + 2 * threads]) for each in group
-                ):
-                    if isinstance(result, Unreadable):
-                        skipped.append(str(result))
-                        aspects.append(0.0)
-                        continue
-                    data = result[0].tobytes()
-                    content.update(data)
-                    total += len(data)
-                    file.write(data if total <= budget else b"")
-                    aspects.append(result[1])
-                    shapes.append(result[0].shape)
-            file.truncate(total if total <= budget else 0)
-        np.save(folder / "shapes.npy", np.array(shapes, np.int64))
-        np.save(folder / "aspects.npy", np.array(aspects, np.float32))
-        (folder / "images.json").write_text(json.dumps({"skipped": skipped, "content": content.hexdigest()}))
+        self._most_remembered = 0 if self.surveyed else _MEMORY_SHARE * config.max_cache_gb * 1e9 / self.example_bytes
 
     def warn_of_skips(self, split: str) -> None:
+        if not self.surveyed:
+            logger.info("The %s %s files are decoded as they are read", f"{len(self):,}", split)
         for problem in self.skipped[:_NAMED_SKIPS]:
             logger.warning("Skipping %s", problem)
         if lost := len(set(self._listing.labels) - set(self.labels)):
@@ -112,13 +76,28 @@ class Images:
     def __getitem__(self, index: int) -> Example:
         if self._pixels is not None:
             pixels = self._pixels[self._offsets[index] : self._offsets[index + 1]]
-            return self._example(index, pixels.reshape(self._shapes[index]))
-        for other in (index + step for step in range(_PATIENCE)):
+            return self._example(index, pixels.reshape(self._shapes[index]), self._aspects[index])
+        stride = round(0.618 * len(self)) or 1  # far, since bad files tend to lie together
+        while math.gcd(stride, len(self)) > 1:
+            stride += 1
+        for other in ((index + step * stride) % len(self) for step in range(_PATIENCE)):
             try:
-                return self._example(other % len(self), self._framing.apply(self.open(other % len(self))))
-            except Unreadable as problem:
-                logger.warning("Taking the next image for one that has become unreadable: %s", problem)
-        raise Error(f"{_PATIENCE} images in a row have become unreadable; is the folder still there?")
+                return self._example(other, *self._decoded(other))
+            except (Unreadable, TooLarge) as problem:
+                log_once(f"Skipping {problem}; another image takes its place")
+        raise Error(f"{_PATIENCE} images in a row cannot be read; is the folder still there?")
+
+    def _decoded(self, index: int) -> tuple[Pixels, float]:
+        found = self._remembered.get(index) or decoded(self._listing, self.item(index), self._framing, self._reduced)
+        if len(self._remembered) < self._most_remembered:
+            self._remembered[index] = found
+        return found
+
+    def batches(self) -> Iterator[Example]:
+        """All of them once, in order."""
+        rows = min(_ROWS, max(_BATCH_BYTES // self.example_bytes, 1))
+        with reading(grain.MapDataset.source(self).batch(rows)) as source:
+            yield from source
 
     def item(self, index: int) -> object:
         """The image's path, or its number in a set that has no files."""
@@ -130,8 +109,21 @@ class Images:
     def redrawn(self, index: int, seed: tuple[int, ...]) -> Example:
         """A new picture of the same item, from a listing that can make them."""
         assert self._listing.redraw is not None
-        return self._example(index, self._framing.apply(self._listing.redraw(self.item(index), seed)))
+        pixels = self._framing.apply(self._listing.redraw(self.item(index), seed))
+        return self._example(index, pixels, self._aspects[index])
 
-    def _example(self, index: int, pixels: Pixels) -> Example:
-        notes = {"aspect": self._aspects[index], "label": self.labels[index], "index": np.int32(index)}
+    def _example(self, index: int, pixels: Pixels, aspect: float) -> Example:
+        notes = {"aspect": np.float32(aspect), "label": self.labels[index], "index": np.int32(index)}
         return self._framing.inputs(pixels, self._room) | notes  # type: ignore[return-value]
+
+
+def _file_sizes(listing: Listing) -> list[int]:
+    return [path.stat().st_size if path.exists() else 0 for path in listing.items]
+
+
+def _largest_mipmap(listing: Listing, framing: OwnSize, config: ImagesConfig) -> int:
+    """From the files' headers."""
+    sizes = {size for size in in_threads(read_size, listing.items, 256) if not isinstance(size, Unreadable)}
+    return max(
+        (mipmap_texels(*framing.shrunk(*size)) for size in sizes if math.prod(size) <= config.max_pixels), default=1
+    )

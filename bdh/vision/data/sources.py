@@ -27,6 +27,10 @@ _ARCHIVES = {
         "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz",
         "md5:3df6f0d01a2c9592104656642f5e78a3",
     ),
+    "imagenette-160": (
+        "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz",
+        "md5:e793b78cc4c9e9a4ccc0c1155377a412",
+    ),
 }
 
 
@@ -36,10 +40,11 @@ class Listing:
 
     items: Sequence[Any]
     labels: np.ndarray  # zeros where there are no classes
-    open: Callable[[Any], Image.Image]
+    open: Callable[..., Image.Image]  # from an item; for files, also as `read_image` takes `least_side`
     name: str  # says which images these are
     version: str  # changes when they do
     redraw: Callable[[Any, tuple[int, ...]], Image.Image] | None = None  # from an item and a seed, for training
+    files: bool = False  # whether the items are paths
 
     def subset(self, chosen: np.ndarray, note: Any) -> "Listing":
         items = [self.items[index] for index in chosen]
@@ -122,8 +127,9 @@ def _digits(config: ImagesConfig) -> Source:
 
 
 def _fetched(config: ImagesConfig) -> Path:
-    url, checksum = _ARCHIVES[config.type]
-    folder = cache_folder(config.cache_dir) / (config.type + (f"-{digest(config.url)}" if config.url else ""))
+    name = config.type + "-160" * (config.short_side == 160)
+    url, checksum = _ARCHIVES[name]
+    folder = cache_folder(config.cache_dir) / (name + (f"-{digest(config.url)}" if config.url else ""))
     if not folder.is_dir():
         archive = download(config.url or url, folder.with_suffix(".tar.gz"), None if config.url else checksum)
         with staged(folder) as draft:
@@ -173,7 +179,7 @@ def _folder(root: Path, config: ImagesConfig) -> Source:
         present = [file for file in split.files if file.exists()]  # a dangling link is skipped when it is read
         read = functools.partial(read_image, max_pixels=config.max_pixels)
         name = digest([split.name, config.max_pixels])
-        return Listing(split.files, labels, read, name, digest([stamp(present), list(classes)]))
+        return Listing(split.files, labels, read, name, digest([stamp(present), list(classes)]), files=True)
 
     train = listing(training)
     if held_out is not None:

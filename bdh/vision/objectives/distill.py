@@ -26,7 +26,7 @@ class Student(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Result:
         vision, options, mode = self.config.vision, self.config.mode.loss, draw_mode(self.config, context)
-        summary, patches = Encoder(vision, name="encoder")(augment.normalize(batch["image"]), mode)
+        summary, patches = Encoder(vision, name="encoder")(augment.normalize(batch["image"], self.config.augment), mode)
         tokens = [summary[:, None]]
         if options.patch_mse_weight or options.rel_weight:
             tokens.append(patches.reshape(len(patches), -1, vision.embed_dim))

@@ -46,7 +46,9 @@ class JointEmbedding(nn.Module):
         def summaries(views: Array) -> Array:
             rows, count = views.shape[:2]
             numbered = mode._replace(rows=(context.rows[:, None] * count + jnp.arange(count)).ravel())
-            features = encoder(augment.normalize(views.reshape(rows * count, *views.shape[2:])), numbered)
+            features = encoder(
+                augment.normalize(views.reshape(rows * count, *views.shape[2:]), self.config.augment), numbered
+            )
             return features.summary.reshape(rows, count, -1)
 
         by_view = jnp.concatenate([summaries(views) for views in groups], 1)
@@ -60,7 +62,7 @@ class JointEmbedding(nn.Module):
             metrics, sheets = metrics | inpainted.metrics, sheets | inpainted.sheets
         if context.train:
             return Result(loss, metrics, by_view[:, 0], sheets)
-        whole = encoder(augment.normalize(batch["image"]), mode)
+        whole = encoder(augment.normalize(batch["image"], self.config.augment), mode)
         return Result(loss, metrics, whole.summary, {**sheets, "features": [batch["image"]]}, whole.patches)
 
 

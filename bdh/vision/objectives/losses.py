@@ -39,6 +39,10 @@ def _unit(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-12)
 
 
+def cosine_distance(a: Array, b: Array) -> Array:
+    return 1 - jnp.sum(_unit(a) * _unit(b), -1)
+
+
 def distill_terms(student: Features, teacher: Features, key: Array, config: DistillLossConfig) -> dict[str, Array]:
     """The terms whose weight is not zero, unweighted."""
 

@@ -33,7 +33,7 @@ class Inpainter(nn.Module):
         vision = self.config.vision
         size, patch, width = vision.image_size, vision.patch_size, vision.embed_dim
         hidden = masks.repeat(patch, 1).repeat(patch, 2)[:, :size, :size]
-        target = augment.normalize(images)
+        target = augment.normalize(images, self.config.augment)
         # The pixels go before the stem, whose convolutions would leak them into neighbouring patches.
         patches = encoder.embed(jnp.where(hidden, 0, target)) + masks * self.param(
             "mask", nn.initializers.normal(0.5), (width,)
@@ -41,26 +41,31 @@ class Inpainter(nn.Module):
         context = None
         if other is not None:
             marker = self.param("other_view", nn.initializers.normal(0.5), (width,))
-            context = encoder.embed(augment.normalize(other)).reshape(len(images), -1, width) + marker
+            context = (
+                encoder.embed(augment.normalize(other, self.config.augment)).reshape(len(images), -1, width) + marker
+            )
         features = encoder.refine(patches, mode, context)
         head = Dense(patch * patch * vision.in_channels, vision.dtype, nn.initializers.zeros)
-        guess = stem.unpatchify(head(jax.nn.gelu(Dense(2 * width, vision.dtype)(features.patches))), patch)[
-            :, :size, :size
-        ]
+        decoded, options = features.patches, self.config.mode
+        widths = [2 * width] if options.decoder_hidden_dim is None else [options.decoder_hidden_dim] * 2
+        for each in filter(None, widths):
+            decoded = jax.nn.gelu(Dense(each, vision.dtype)(decoded))
+        guess = stem.unpatchify(head(decoded), patch)[:, :size, :size]
+        scored = hidden | options.loss_on_all_patches
 
-        pixels = jnp.clip(augment.denormalize(guess), 0, 1)
-        metrics = {"pixel_mse": masked_mse(pixels, images, hidden)}
+        pixels = jnp.clip(augment.denormalize(guess, self.config.augment), 0, 1)
+        metrics = {"pixel_mse": masked_mse(pixels, images, scored)}
         if not mode.train:
             visible = jnp.maximum((~hidden).sum((1, 2), keepdims=True), 1)
             mean = jnp.where(hidden, 0, images).sum((1, 2), keepdims=True) / visible
-            metrics["pixel_mse_of_mean_fill"] = masked_mse(mean, images, hidden)
+            metrics["pixel_mse_of_mean_fill"] = masked_mse(mean, images, scored)
         rows = [
             images,
             *([] if other is None else [other]),
             jnp.where(hidden, 0.8, images),
-            jnp.where(hidden, pixels, images),
+            jnp.where(scored, pixels, images),
         ]
-        return Result(masked_mse(guess, target, hidden), metrics, features.summary, {"reconstructions": rows})
+        return Result(masked_mse(guess, target, scored), metrics, features.summary, {"reconstructions": rows})
 
 
 class MaskedAutoencoder(nn.Module):
@@ -78,7 +83,7 @@ class MaskedAutoencoder(nn.Module):
         result = Inpainter(config, name="inpainter")(encoder, images, draw_masks(config, batch, context), mode, other)
         if context.train:
             return result
-        whole = encoder(augment.normalize(batch["image"]), mode)
+        whole = encoder(augment.normalize(batch["image"], self.config.augment), mode)
         return result._replace(sheets={**result.sheets, "features": [batch["image"]]}, patches=whole.patches)
 
     @nn.nowrap
@@ -87,7 +92,7 @@ class MaskedAutoencoder(nn.Module):
         crop = augment.random_crop(keys[0], aspect if train else jnp.ones(()), options)
         first, second = (
             augment.resample(image, box, self.config.vision.image_size)
-            for box in (crop, augment.overlapping(keys[1], crop))
+            for box in (crop, augment.overlapping(keys[1], crop, self.config.mode.min_overlap))
         )
         if not train:
             return first, second

@@ -49,7 +49,8 @@ def cell_weights(seen: Glimpses, patch: int, sides: list[int]) -> Float[Array, "
 class FeatureMemory(GlimpseMemory):
     @nn.nowrap
     def empty(self, rollouts: int, glimpses: int) -> Float[Array, "R cells d"]:
-        return jnp.zeros((rollouts, sum(side**2 for side in grid_sides(self.config)), self.config.vision.embed_dim))
+        width = self.config.mode.memory_dim or self.config.vision.embed_dim
+        return jnp.zeros((rollouts, sum(side**2 for side in grid_sides(self.config)), width))
 
     @nn.compact
     def __call__(self, state: State, seen: Glimpses, *, rows: Int[Array, " R"], train: bool) -> Update:
@@ -68,12 +69,24 @@ class FeatureMemory(GlimpseMemory):
         glimpse = Dense(width, dtype, name="glimpse")(kernels.relu(patches).reshape(rollouts, eyes, -1))
         summary = state.summary + 0.5 * whole[:, None] + glimpse + gaze
 
-        v = layer_norm(jnp.concatenate([summary[:, :, None], tokens], 2)).reshape(rollouts * eyes, -1, width)
-        v, _ = vision.layer(options.inner_steps)(v, train=train, rows=eye_rows(rows, eyes))
-        v = v.reshape(rollouts, eyes, -1, width)
-        values = Dense(width, dtype, name="write")(v[:, :, 1:]).reshape(rollouts, -1, width)
+        v = self._rounds(layer_norm(jnp.concatenate([summary[:, :, None], tokens], 2)), rows, train)
+        values = Dense(grids.shape[-1], dtype, name="write")(v[:, :, 1:]).reshape(rollouts, -1, grids.shape[-1])
         after = state.memory + weights.swapaxes(1, 2) @ values
         return Update(v[:, :, 0], after, v[:, :, 1:], Writes(weights, values))
+
+    @nn.nowrap
+    def _rounds(self, v: Float[Array, "R E 1+T d"], rows: Int[Array, " R"], train: bool) -> Float[Array, "R E 1+T d"]:
+        """Each eye's own rounds, and then those of all eyes together."""
+        options, (rollouts, eyes, _, width) = self.config.mode, v.shape
+        singly = bool(options.eye_sync or options.cross_eye_steps)
+        layer = self.config.vision.layer(1 if singly else options.inner_steps)
+        for _ in range(options.inner_steps if singly else 1):
+            v = layer(v.reshape(rollouts * eyes, -1, width), train=train, rows=eye_rows(rows, eyes))[0].reshape(v.shape)
+            if options.eye_sync:
+                v = v.at[:, :, 0].add(options.eye_sync * (v[:, :, 0].mean(1, keepdims=True) - v[:, :, 0]))
+        for _ in range(options.cross_eye_steps):
+            v = layer(v.reshape(rollouts, -1, width), train=train, rows=rows)[0].reshape(v.shape)
+        return v
 
 
 class FeatureDecoder(Decoder):

@@ -16,11 +16,16 @@ from bdh.vision import augment
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade import policy
 from bdh.vision.saccade.canvas import CanvasDecoder, CanvasMemory
+from bdh.vision.saccade.cross_view import CrossView
 from bdh.vision.saccade.features import FeatureDecoder, FeatureMemory
 from bdh.vision.saccade.policy import ActionInputs
 from bdh.vision.saccade.synapses import SynapticDecoder, SynapticMemory
 from bdh.vision.saccade.types import Actions, Decoder, GlimpseMemory, Glimpses, State
-from bdh.vision.saccade.views import ResizedView, View, WholeView
+from bdh.vision.saccade.views import ResizedView, WholeView
+
+View = ResizedView | WholeView | CrossView
+
+_MOST_KEPT = 16  # glimpses; the backward pass of a longer rollout makes each one anew
 
 MEMORIES: Mapping[str, tuple[type[GlimpseMemory], type[Decoder]]] = {
     "canvas": (CanvasMemory, CanvasDecoder),
@@ -82,6 +87,11 @@ class Saccade(nn.Module):
         update = memory(state, seen, rows=rows, train=self.train)
         nothing = seen._replace(pixels=jnp.zeros_like(seen.pixels))
         blank = stop_gradient(memory(*stop_gradient((state, nothing)), rows=rows, train=False))
+        if options.summary_rate < 1:
+            blend = state.summary * (1 - options.summary_rate)
+            update, blank = (
+                each._replace(summary=blend + options.summary_rate * each.summary) for each in (update, blank)
+            )
         outcomes = (Outcome(each.summary.mean(1), each.written) for each in (update, blank))
         after = State(update.summary, actions, update.memory)
         return after, Trajectory(actions, log_prob, seen.pixels, update.tokens[:, 0], *outcomes)
@@ -96,9 +106,16 @@ class Saccade(nn.Module):
     @nn.nowrap
     def _take_glimpses(self, views: View, actions: Actions) -> Glimpses:
         """All rollouts and eyes of an image gather from its one copy."""
-        look = jax.vmap(jax.vmap(lambda view, action: view.glimpse(action, self.config), (None, 0)))
-        by_image = look(views, actions.reshape(len(views[0]), -1, 3))
-        return Glimpses(*(leaf.reshape(*actions.shape[:2], *leaf.shape[2:]) for leaf in by_image), actions)  # type: ignore[call-arg]
+
+        def look(actions: Array, *eye: int) -> list[Array]:
+            sample = jax.vmap(jax.vmap(lambda view, action: view.glimpse(*eye, action, self.config), (None, 0)))
+            by_image = sample(views, actions.reshape(len(views[0]), -1, 3))
+            return [leaf.reshape(*actions.shape[:-1], *leaf.shape[2:]) for leaf in by_image]
+
+        if not isinstance(views, CrossView):
+            return Glimpses(*look(actions), actions)  # type: ignore[call-arg]
+        by_eye = [look(actions[:, eye], eye) for eye in range(actions.shape[1])]
+        return Glimpses(*(jnp.stack(leaves, 1) for leaves in zip(*by_eye, strict=True)), actions)  # type: ignore[call-arg]
 
 
 class RecurrentAttention(nn.Module):
@@ -112,8 +129,10 @@ class RecurrentAttention(nn.Module):
     ) -> tuple[Trajectory, Array]:
         """The trajectory, and the log of the policy's standard deviations (3,)."""
         options, (glimpses, rollouts, eyes, _) = self.config.mode, action_inputs.noise.shape
-        if not isinstance(images, ResizedView | WholeView):
-            images = jax.vmap(lambda image: ResizedView.of(augment.denormalize(image), self.config))(images)
+        if not isinstance(images, View):
+            images = jax.vmap(
+                lambda image: ResizedView.of(augment.denormalize(image, self.config.augment), self.config)
+            )(images)
         group = rollouts // len(images[0])
         rows = ((jnp.arange(len(images[0])) if rows is None else rows)[:, None] * group + jnp.arange(group)).ravel()
 
@@ -125,11 +144,12 @@ class RecurrentAttention(nn.Module):
         )
         # Learned slowly: noise always costs reward, and a policy that sheds it early stops exploring.
         log_std = math.log(options.gaze_noise) + 0.2 * self.param("noise", nn.initializers.zeros, (3,))
+        log_std = log_std if options.learn_gaze_noise else stop_gradient(log_std)
         truncations = np.arange(glimpses) % (options.backprop_glimpses or glimpses) == 0
         truncations[0] = False  # the first summary is a parameter
 
         scan = nn.scan(
-            Saccade,
+            nn.remat(Saccade, prevent_cse=False) if train and glimpses > _MOST_KEPT else Saccade,
             variable_broadcast="params",
             split_rngs={"params": False, "dropout": True},
             in_axes=(0, *[nn.broadcast] * 4),

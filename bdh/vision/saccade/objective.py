@@ -19,11 +19,12 @@ from bdh.training.task import Context
 from bdh.vision import augment
 from bdh.vision.config import VisionConfig
 from bdh.vision.encoder import Mode, Projection, Rollout
-from bdh.vision.objectives.losses import lejepa_loss
-from bdh.vision.saccade.model import Outcome, Trajectory
+from bdh.vision.objectives.losses import cosine_distance, lejepa_loss
+from bdh.vision.saccade.cross_view import CrossView
+from bdh.vision.saccade.model import Outcome, Trajectory, View
 from bdh.vision.saccade.policy import ActionInputs, draw_action_inputs
 from bdh.vision.saccade.readout import SaccadeNetwork
-from bdh.vision.saccade.views import ResizedView, View, WholeView
+from bdh.vision.saccade.views import ResizedView, WholeView
 from bdh.vision.task import Batch, Result, one_view, row_keys, stream
 
 Rewards = tuple[Float[Array, "B G"], Float[Array, "B G"]]  # hard and easy
@@ -50,6 +51,9 @@ def rewards(gain: Float[Array, "B G"], error: Float[Array, "B G"], scale: float)
 def views_of(config: VisionConfig, batch: Batch, context: Context | None = None) -> View:
     """Augmented if the context is one of training."""
     training = context if context is not None and context.train else None
+    if config.mode.cross_view and context is not None:  # in validation too, or nothing would be hidden
+        crossed = functools.partial(CrossView.of, config=config, train=context.train)
+        return jax.vmap(crossed)(row_keys(context, "view"), batch["image"], batch["aspect"])
     if not config.mode.own_resolution:
         images = batch["image"] if training is None else one_view(config, batch, training)[0]
         return jax.vmap(functools.partial(ResizedView.of, config=config))(images)
@@ -78,7 +82,9 @@ class SaccadeObjective(SaccadeNetwork):
         loss, gain, error, metrics = jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), {}
         if options.pixel_weight:
             images = jax.vmap(lambda view: view.overview(config))(views)
-            final, gains = self._pixel_errors(trajectory, images.repeat(group, 0), last)
+            masked = isinstance(views, CrossView) and not options.loss_on_all_patches
+            scored = views.hidden.repeat(group, 0) if masked else None  # type: ignore[union-attr]
+            final, gains = self._pixel_errors(trajectory, images.repeat(group, 0), scored, last)
             loss, metrics["reconstruction"] = options.pixel_weight * final.mean(), final.mean()
             error, gain = options.pixel_weight * final, options.pixel_weight * jnp.sum(gains * taken, 0)
             if not context.train:
@@ -97,6 +103,15 @@ class SaccadeObjective(SaccadeNetwork):
             z = Projection(config.vision, name="projection")(summary, Mode(Rollout.of(0), context.train, context.rows))
             term, parts = lejepa_loss(z, stream(context, "sigreg"), options.sigreg_weight, options.sigreg_directions)
             loss, metrics = loss + options.lejepa_weight * term, metrics | parts
+        if options.distill_weight:
+            projection = Projection(config.vision, name="distillation")
+            by_image = trajectory.seen.summary.swapaxes(0, 1).reshape(len(summary), -1, config.vision.embed_dim)
+            z = projection(by_image, Mode(Rollout.of(0), context.train, context.rows))
+            distances = cosine_distance(z, batch["cls"][:, None]).reshape(-1, options.num_glimpses).T
+            loss, metrics["cls_cosine"] = (
+                loss + options.distill_weight * distances.mean(where=taken),
+                distances[last].mean(),
+            )
         carry = None
         if options.uses_gdpo and context.train:
             both = rewards(gain.reshape(-1, group), error.reshape(-1, group), options.reward_scale)
@@ -118,13 +133,20 @@ class SaccadeObjective(SaccadeNetwork):
         return drawn._replace(actions=stored, forced=jnp.broadcast_to(replaying, drawn.forced.shape))
 
     def _pixel_errors(
-        self, trajectory: Trajectory, images: Float[Array, "R S S C"], last: Int[Array, ""] | int
+        self,
+        trajectory: Trajectory,
+        images: Float[Array, "R S S C"],
+        scored: Bool[Array, "R S S 1"] | None,
+        last: Int[Array, ""] | int,
     ) -> tuple[Float[Array, " R"], Float[Array, "K R"]]:
         """The last reconstruction's, and by how much each glimpse lowered it."""
-        target = jnp.moveaxis(augment.normalize(images), -1, 1)
+        target = jnp.moveaxis(augment.normalize(images, self.config.augment), -1, 1)
 
         def error(planes: Array) -> Array:
-            return jnp.square(planes - target).mean((1, 2, 3))
+            if scored is None:
+                return jnp.square(planes - target).mean((1, 2, 3))
+            errors = jnp.square(planes - target).mean(1) * scored[..., 0]
+            return errors.sum((1, 2)) / jnp.maximum(scored.sum((1, 2, 3)), 1)
 
         final = error(self.reconstruct(trajectory.seen, last))
         if not self.config.mode.rewards_over_blank:  # the gains add up to the first error less the last

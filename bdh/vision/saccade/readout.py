@@ -42,7 +42,9 @@ class SaccadeNetwork(nn.Module):
     def reconstructions(self, seen: Outcome) -> Float[Array, "K R S S C"]:
         """In [0, 1]."""
         return self.after_each(
-            seen, seen, lambda planes: jnp.clip(augment.denormalize(jnp.moveaxis(planes, 1, -1)), 0, 1)
+            seen,
+            seen,
+            lambda planes: jnp.clip(augment.denormalize(jnp.moveaxis(planes, 1, -1), self.config.augment), 0, 1),
         )
 
     @nn.nowrap

@@ -1,5 +1,6 @@
 """Training the saccade model."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -7,13 +8,16 @@ import flax.linen as nn
 import grain
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from bdh.errors import Error
-from bdh.training.task import Artifact, Context, Variables
+from bdh.storage.files import digest
+from bdh.training.task import Artifact, Context, Outputs, Variables
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.objective import Replay, SaccadeObjective
 from bdh.vision.saccade.trained import SaccadeModel
-from bdh.vision.task import SHOWN, Batch, VisionTask
+from bdh.vision.task import Batch, VisionTask
+from bdh.vision.teacher import open_features
 
 _BATCH_BYTES = 2e9
 
@@ -24,6 +28,11 @@ class SaccadeTask(VisionTask):
         super().__init__(config)
         if config.mode.classify_weight and not self.source.classes:
             raise Error("mode.classify_weight needs images in class folders; set it to 0")
+        splits = {"train": self.train_images, "val": self.valid_images} if config.mode.distill_weight else {}
+        self._summaries = {
+            name: open_features(config.mode.teacher, config.vision, name, len(images), patches=False)[0]
+            for name, images in splits.items()
+        }
         self._updates = config.mode.policy_updates if config.mode.uses_gdpo else 1
         size = config.training.batch_size * max(self.train_images.example_bytes, self.valid_images.example_bytes)
         if config.mode.own_resolution and size > _BATCH_BYTES:
@@ -39,6 +48,35 @@ class SaccadeTask(VisionTask):
 
     def prepare(self, variables: Variables, batch: Batch, context: Context) -> Batch:
         return batch if self.config.mode.own_resolution else super().prepare(variables, batch, context)
+
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Outputs:
+        """With `batch_repeats`, the mean of that many, of which only one is in memory at a time."""
+        once, repeats = functools.partial(super().loss, variables, batch), self.config.mode.batch_repeats
+        if repeats == 1 or not context.train:
+            return once(context)
+
+        @jax.checkpoint
+        def repeat(key: jax.Array) -> PyTree:
+            outputs = once(dataclasses.replace(context, key=key))
+            return outputs.loss, outputs.metrics, outputs.updates
+
+        by_repeat = jax.lax.map(repeat, jax.random.split(context.key, repeats))
+        loss, metrics, updates = jax.tree.map(lambda values: values.mean(0), by_repeat)
+        return Outputs(loss, metrics, updates=updates)
+
+    def train_data(self) -> grain.MapDataset:
+        return self._taught(super().train_data(), "train")
+
+    def valid_data(self) -> grain.MapDataset:
+        return self._taught(super().valid_data(), "val")
+
+    def _taught(self, examples: grain.MapDataset, split: str) -> grain.MapDataset:
+        stored = self._summaries.get(split)
+        return examples if stored is None else examples.map(lambda each: {**each, "cls": stored[each["index"]]})
+
+    def fingerprint(self) -> str:
+        samples = [array[0].tobytes().hex() for array in self._summaries.values()]
+        return digest([super().fingerprint(), samples]) if samples else super().fingerprint()
 
     def micro_batch_rows(self, device: jax.Device) -> int | None:
         return None
@@ -72,5 +110,6 @@ class SaccadeTask(VisionTask):
         return SaccadeModel(self.config, {"params": {"encoder": {}}}, 0, self.source.names)
 
     def artifacts(self, variables: Variables, final: bool) -> Mapping[str, Artifact]:
-        pictures = [self.valid_images.open(example["index"]) for example in self.valid_data()[:SHOWN]]
+        shown = self.valid_data()[: self.config.training.shown_images]
+        pictures = [self.valid_images.open(example["index"]) for example in shown]
         return {"gaze": self._model._animation(pictures, variables=variables)}

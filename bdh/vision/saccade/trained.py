@@ -78,7 +78,7 @@ class SaccadeModel(VisionModel):
         look, framing = self._look(pictures, glimpses, variables), self._config.validation_framing
         rows = (jax.tree.map(operator.itemgetter(row), look) for row in range(len(pictures)))
         return [
-            drawing.moments(picture, framing.box(picture), own, self.classes)
+            drawing.moments(picture, framing.box(*picture.size), own, self.classes)
             for picture, own in zip(pictures, rows, strict=True)
         ]
 
@@ -86,11 +86,11 @@ class SaccadeModel(VisionModel):
         """Always with an axis for the eyes."""
         params = variables["params"] if variables else {**self._outputs, "encoder": self.variables["params"]}
         run, parts = functools.partial(self._compiled_look, params, glimpses=self._checked(glimpses)), []
-        for pictures, batch in self._batches(images):
+        for shapes, batch in self._batches(images):
             # The gaze is in fractions of what the eyes can reach, which for a resized picture is its middle.
-            boxes = np.array([self._config.validation_framing.box(each) for each in pictures], np.float32)
+            boxes = np.array([self._config.validation_framing.box(*each) for each in shapes], np.float32)
             corners, ends = np.split(boxes[:, None, None], 2, -1)
-            sizes, look = np.array([[[each.size]] for each in pictures], np.float32), in_padded_rows(run, batch)
+            sizes, look = np.array(shapes, np.float32)[:, None, None], in_padded_rows(run, batch)
             centers = (corners + (ends - corners) * look.centers) / sizes
             parts.append(look._replace(centers=centers, sigmas=look.sigmas * (ends - corners).min(-1) / sizes.min(-1)))
         return jax.tree.map(lambda *each: np.concatenate(each), *parts)
@@ -125,7 +125,7 @@ class SaccadeModel(VisionModel):
             logits = None if linear is None else trajectory.seen.summary @ linear["kernel"] + linear["bias"]
             network = SaccadeNetwork(self._config, 0).bind({"params": params})
             pixels = network.reconstructions(trajectory.seen) if options.pixel_weight else None
-            seen = jnp.clip(augment.denormalize(trajectory.glimpses), 0, 1)
+            seen = jnp.clip(augment.denormalize(trajectory.glimpses, self._config.augment), 0, 1)
             centers, sigmas = gaze(trajectory.actions)
             return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), Look(centers, sigmas, seen, logits, pixels))  # type: ignore[arg-type]
 

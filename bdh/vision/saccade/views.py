@@ -26,7 +26,12 @@ class ResizedView(NamedTuple):
 
     @classmethod
     def of(cls, image: Float[Array, "S S C"], config: VisionConfig) -> "ResizedView":
-        return cls(image, build_pyramid(augment.normalize(image), config.mode.pyramid_levels, config.mode.pyramid_mode))
+        return cls(
+            image,
+            build_pyramid(
+                augment.normalize(image, config.augment), config.mode.pyramid_levels, config.mode.pyramid_mode
+            ),
+        )
 
     def overview(self, config: VisionConfig) -> Float[Array, "S S C"]:
         return self.image
@@ -63,7 +68,7 @@ class WholeView(NamedTuple):
         sides = (self.size * self.crop.size)[::-1, None]
         scale = sides.min() / sides  # from fractions of the shorter side to fractions of each
         places, spacing = gaze.center[:, None] + scale * offset, scale * spacing
-        return augment.normalize(self._sample(places, spacing, config)), places, spacing
+        return augment.normalize(self._sample(places, spacing, config), config.augment), places, spacing
 
     def _sample(self, places: Float[Array, "2 P"], spacing: Float[Array, "2 P"], config: VisionConfig) -> Array:
         (top, left), (height, width) = self.crop.corner, self.crop.size
@@ -71,9 +76,6 @@ class WholeView(NamedTuple):
         stretch = jnp.maximum(spacing[0] * width * self.size[1], spacing[1, :, None] * height * self.size[0])
         pixels = trilinear(self.mipmap, self.size, xs, ys, jnp.log2(stretch / MAX_STRETCH))
         return pixels if self.colour_key is None else augment.recolour(self.colour_key, pixels, config.sharp_augment)
-
-
-View = ResizedView | WholeView
 
 
 def trilinear(

@@ -1,0 +1,96 @@
+"""What the neurons of a vision model do on some images."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float, UInt8
+from PIL import Image
+
+from bdh.core import attention
+from bdh.core.layer import watching
+from bdh.training.task import Variables
+from bdh.vision.saccade.trained import SaccadeModel
+from bdh.vision.task import Batch
+from bdh.vision.trained import Inputs, VisionModel
+
+
+class Activity(NamedTuple):
+    """R counts rounds, or a saccade model's glimpses; T patches, or its glimpses of each eye."""
+
+    x_density: Float[np.ndarray, "R H"]
+    y_density: Float[np.ndarray, "R H"]
+    peaks: Float[np.ndarray, "T n"]  # each neuron's highest y in any round
+    patches: UInt8[np.ndarray, "T P P C"]
+    pixels: UInt8[np.ndarray, "S S C"] | None  # the picture as the encoder saw it; None for a saccade model
+    attention: Float[np.ndarray, "R H h w"] | None  # of the patch in the middle
+
+
+def _recorded(model: VisionModel) -> Callable[[Inputs], tuple[list[np.ndarray], list[np.ndarray]]]:
+    """A function from a batch to each call's x and y. They leave by callback, since glimpses run inside a scan."""
+    seen: dict[str, list[np.ndarray]] = {"x": [], "y": []}
+
+    def watch(name: Literal["x", "y"], values: Array) -> Array:
+        jax.debug.callback(lambda array: seen[name].append(np.array(array)), values, ordered=True)
+        return values
+
+    @jax.jit
+    def run(variables: Variables, batch: Batch) -> None:
+        with nn.intercept_methods(watching(watch)):
+            model._apply(variables, batch, model.steps)
+
+    def record(batch: Inputs) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        seen.update(x=[], y=[])
+        run(model.variables, batch)
+        jax.effects_barrier()
+        return seen["x"], seen["y"]
+
+    return record
+
+
+def activities(model: VisionModel, pictures: Sequence[Image.Image]) -> list[Activity]:
+    record, found = _recorded(model), []
+    for picture in pictures:
+        pixels = model._framed(picture)
+        xs, ys = record(model._stacked([pixels]))
+        if isinstance(model, SaccadeModel):
+            found.append(_of_glimpses(model, picture, xs, ys))
+        else:
+            found.append(_of_patches(model, pixels, xs, ys))
+    return found
+
+
+def _of_patches(model: VisionModel, pixels: np.ndarray, xs: list[np.ndarray], ys: list[np.ndarray]) -> Activity:
+    vision = model._config.vision
+    (x, y), grid, size = (np.concatenate(each) for each in (xs, ys)), vision.grid, vision.patch_size  # (R, T, H, N)
+    padded = np.pad(pixels, [(0, grid * size - len(pixels))] * 2 + [(0, 0)])
+    patches = padded.reshape(grid, size, grid, size, -1).swapaxes(1, 2).reshape(grid**2, size, size, -1)
+
+    middle, settings = grid // 2 * (grid + 1), vision.layer_options().settings(vision.attention_mode)
+    biases = model.model.apply(model.variables, grid, grid, x.shape[1] - grid**2, method="biases")
+    maps = [
+        attention.normalized(
+            np.einsum("hn,thn->ht", own[middle], own), settings, None if bias is None else bias[:, middle]
+        )
+        for own, bias in zip(x, biases * (len(x) if vision.recurrent else 1), strict=False)
+    ]
+    weights = np.stack(maps)[..., : grid**2].reshape(len(x), -1, grid, grid)
+    peaks = y[:, : grid**2].max(0).reshape(grid**2, -1)
+    return Activity((x != 0).mean((1, 3)), (y != 0).mean((1, 3)), peaks, patches, pixels, weights)
+
+
+def _of_glimpses(model: SaccadeModel, picture: Image.Image, xs: list[np.ndarray], ys: list[np.ndarray]) -> Activity:
+    options, calls = model._config.mode, len(xs) // model.steps
+
+    def by_eye(arrays: list[np.ndarray]) -> Float[np.ndarray, "K rounds E tokens H N"]:
+        """Each glimpse's own rounds come first; the eyes' joint ones and the blank glimpse's follow."""
+        own = [arrays[first : first + options.inner_steps] for first in range(0, len(arrays), calls)]
+        return np.array(own).reshape(model.steps, options.inner_steps, options.num_eyes, -1, *arrays[0].shape[2:])
+
+    x, y, glimpses = by_eye(xs), by_eye(ys), model._look([picture], None).glimpses[0]
+    patches = np.round(255 * glimpses.reshape(-1, *glimpses.shape[2:])).astype(np.uint8)
+    densities = ((each != 0).mean((1, 2, 3, 5)) for each in (x, y))
+    return Activity(next(densities), next(densities), y.max((1, 3)).reshape(len(patches), -1), patches, None, None)
