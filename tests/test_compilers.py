@@ -19,7 +19,9 @@ def _compiler():
     return compile_step
 
 
-@pytest.mark.parametrize("name", [*CONFIGS, "variant"])
+@pytest.mark.parametrize(
+    "name", [*(name for name in CONFIGS if name not in ("variant", "float16", "answers")), "learned"]
+)
 def test_every_kind_of_step_compiles(name):
     write_inputs()
     sources = CONFIGS.get(name, [*CONFIGS["language"], {"model": {"memory": "delta", "decay": "learned"}}])

@@ -48,7 +48,6 @@ _EARLIER: dict[int, dict[str, dict[str, Json]]] = {
             "optimizer.weight_decay": 0.1,
         },
         "vision/base": {"dataset.quick_start": False},
-        "vision/saccade": {"mode.hard_reward": "auto"},
     },
 }
 

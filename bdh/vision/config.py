@@ -94,6 +94,9 @@ class ModeConfig(Options):
     gaze_noise: float = option(0.1, "The initial deviation of the noise on an action.", POSITIVE, only=_SACCADE)
     learn_gaze_noise: bool = option(True, "Whether GDPO may change that deviation.", only=_SACCADE)
     detach_policy_from_recon: bool = option(False, "No gradient passes through the sampler.", only=_SACCADE)
+    gaze_discount: float = option(
+        1.0, "Scales a gradient each time it passes back from a glimpse to the gaze.", SCALE, only=_SACCADE
+    )
     backprop_glimpses: int = option(0, "Cut gradients every this many glimpses; 0 never.", NON_NEGATIVE, only=_SACCADE)
     pixel_weight: float = option(1.0, "Of the reconstruction's squared error.", NON_NEGATIVE, only=_SACCADE)
     classify_weight: float = option(0.0, "Adds this much cross-entropy to the loss.", NON_NEGATIVE, only=_SACCADE)

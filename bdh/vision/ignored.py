@@ -46,6 +46,10 @@ def ignored_keys(config: "VisionConfig") -> Iterator[tuple[str, str]]:
             mode.gaze != "learned",
             "mode.anchored_gaze mode.gaze_noise mode.detach_policy_from_recon mode.gdpo.enabled",
         ),
+        "no gradient passes through the sampler": (
+            mode.gaze != "learned" or mode.detach_policy_from_recon,
+            "mode.gaze_discount",
+        ),
         "the gaze does not learn by GDPO": (
             saccade and not mode.uses_gdpo,
             "mode.gdpo.group_size mode.gdpo.hard_ mode.gdpo.easy_ mode.gdpo.policy_ mode.gdpo.norm_ "

@@ -19,10 +19,11 @@ def get_config():
             "cell_size": 6,
             "fovea_radius_scale": 1.6,
             "gaze_noise": 0.02,
+            "gaze_discount": 0.1,
             "classify_weight": 1.0,
             "pixel_weight": 0.3,
         },
         "augment": {"min_scale": 1.0, "max_aspect": 1.0, "flip_prob": 0.0},
-        "training": {"batch_size": 64, "max_iters": 10_000, "eval_frequency": 2000},
+        "training": {"batch_size": 64, "max_iters": 6000, "eval_frequency": 2000},
         "optimizer": {"learning_rate": 3e-3},
     }

@@ -18,7 +18,6 @@ def get_config():
             "inner_steps": 1,
             "classify_weight": 0.1,
             "gaze_noise": 0.07,
-            "hard_reward": "over_blank",
             "detach_policy_from_recon": True,
             "gdpo": {"enabled": True, "group_size": 4, "policy_weight": 0.02},
         },

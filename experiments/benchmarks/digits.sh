@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Cluttered MNIST at 2,000 steps beside its baselines, each scored on the test digits: digits.sh FOLDER [flags]
+# Cluttered MNIST at 800 steps beside its baselines, each scored on the test digits: digits.sh FOLDER [flags]
 set -euo pipefail
 folder=$1
 shift
 train() {
-  bdh vision --config=cluttered_mnist --config.dataset.validate_on=test --config.training.max_iters=2000 \
+  bdh vision --config=cluttered_mnist --config.dataset.validate_on=test --config.training.max_iters=800 \
     --config.training.eval_frequency=0 --workdir="$folder/$1" "${@:2}"
 }
 train learned "$@"

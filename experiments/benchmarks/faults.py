@@ -31,6 +31,7 @@ _SACCADE = {
     "mode.policy_updates": 2,
     "training": {"batch_size": 4, "log_frequency": 1, "eval_frequency": 20},
 }
+_CLASSIFY = {"mode": {"type": "classify", "cutmix": 1.0}, "vision.local_heads": 1}
 KINDS: dict[str, list[dict[str, object]]] = {
     "language": [_CONFIG],
     "variant": [_CONFIG, {"model": {"memory": "delta", "decay": "gated", "shifted_heads": 1, "share_weights": False}}],
@@ -38,6 +39,7 @@ KINDS: dict[str, list[dict[str, object]]] = {
     "float16": [_CONFIG, {"model.dtype": "float16"}],
     "sweep": [_CONFIG],
     "fine_tuning": [_CONFIG, {"dataset": _ANSWERS, "training": {"init_from": "source", "carry_state": False}}],
+    "classify": [{key: _SACCADE[key] for key in ("dataset.max_records", "vision", "training")}, _CLASSIFY],
     **{memory: [_SACCADE, {"mode.memory": memory}] for memory in ("canvas", "synapses", "features")},
 }
 _PATIENCE_SECONDS = 600

@@ -3,7 +3,7 @@
 set -euo pipefail
 folder=${1:?name a folder for the runs}
 shift
-[ $# -gt 0 ] || set -- {gdpo,grpo,backprop}:{0,1,2} {random,fixed}:{0,1}
+[ $# -gt 0 ] || set -- {gdpo,random,fixed}:{0,1} grpo:0 backprop:0
 
 # A run without groups takes four times the images, so that every run has 64 rollouts a step.
 alone=--config.training.batch_size=64

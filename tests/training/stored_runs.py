@@ -1,6 +1,8 @@
 """The run folders that stand for a format version. Write those of a new version once, and never again:
 
 python -m tests.training.stored_runs tests/data/format_2
+
+Kinds of run that came after their format's release are in a folder beside it. Names after the folder choose kinds.
 """
 
 import json
@@ -40,9 +42,26 @@ CONFIGS = {
 }
 NAMES = [*CONFIGS, "custom"]
 
+_EYES = {"type": "saccade", "num_glimpses": 2, "glimpse_size": 4, "inner_steps": 1, "classify_weight": 1}
+_ANSWERS = {"type": "files", "path": "answers.jsonl", "template": "{n} dragons:", "answer_field": "eggs"}
+_LATER = {
+    "variant": [TINY, _SHORT, {"model": {"memory": "delta", "decay": "gated", "share_weights": False}}],
+    "float16": [TINY, _SHORT, {"model.dtype": "float16", "dataset.tokenizer": {"type": "subword", "vocab_size": 280}}],
+    "answers": [TINY, _SHORT, {"dataset": _ANSWERS}],
+    "classify": [
+        *_VISION,
+        {"mode": {"type": "classify", "mixup": 0.2}, "vision": {"local_heads": 1, "share_weights": False}},
+    ],
+    "synapses": [*_VISION, {"mode": {**_EYES, "memory": "synapses"}}],
+    "features": [*_VISION, {"mode": {**_EYES, "memory": "features"}}],
+}
+CONFIGS |= _LATER
+FOLDERS = {"format_1": NAMES, "format_1_later": list(_LATER)}
+
 
 def write_inputs():
     write_teacher()
+    Path("answers.jsonl").write_text("".join(json.dumps({"n": n, "eggs": n % 7}) + "\n" for n in range(40)))
     rng = np.random.default_rng(0)
     for index in range(8):
         path = Path("images", "train" if index < 6 else "val", "ab"[index % 2], f"{index}.png")
@@ -72,7 +91,7 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     write_inputs()
     expected = {}
-    for name in NAMES:
+    for name in sys.argv[2:] or [*CONFIGS, "custom"]:
         _train(name, bdh.load_config(*CONFIGS.get(name, [_SHORT])), name)
         for extra in [*Path(name).glob("events.*"), Path(name, "curves.png"), Path(name, ".lock")]:
             extra.unlink(missing_ok=True)
@@ -82,4 +101,6 @@ if __name__ == "__main__":
         losses = resumed_losses(name, shutil.copytree(name, "copy"))
         shutil.rmtree("copy")
         expected[name] = {"outputs": outputs(name).tolist(), "losses": losses.tolist()}
+    if "distill" not in expected:
+        shutil.rmtree("teacher")
     Path("expected.json").write_text(json.dumps(expected) + "\n")

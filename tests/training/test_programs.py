@@ -17,7 +17,7 @@ from tests.helpers import ROOT, TINY
 from tests.training.stored_runs import CONFIGS, write_inputs
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("variant", "float16", "answers")])
 def test_every_task_lowers_for_accelerators_with_bfloat16_products(name):
     write_inputs()
     sources = CONFIGS[name]

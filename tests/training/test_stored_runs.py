@@ -9,22 +9,29 @@ import pytest
 
 from bdh.training.checkpoints import FORMAT_VERSION
 from tests.helpers import DATA, assert_close
-from tests.training.stored_runs import NAMES, outputs, resumed_losses
+from tests.training.stored_runs import FOLDERS, outputs, resumed_losses
+
+RUNS = [(folder, name) for folder, names in FOLDERS.items() for name in names]
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format {}".format)
-def expected(request):
-    shutil.copytree(DATA / f"format_{request.param}", ".", dirs_exist_ok=True)
+@pytest.fixture
+def expected(folder):
+    shutil.copytree(DATA / folder, ".", dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", NAMES)
+def test_every_format_has_stored_runs():
+    assert {f"format_{version}" for version in range(1, FORMAT_VERSION + 1)} <= set(FOLDERS)
+
+
+@pytest.mark.parametrize(("folder", "name"), RUNS)
 def test_a_stored_run_gives_the_same_outputs(name, expected):
     assert_close(outputs(name), np.array(expected[name]["outputs"]))
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("language", "custom") else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+    ("folder", "name"),
+    [run if run[1] in ("language", "custom") else pytest.param(*run, marks=pytest.mark.slow) for run in RUNS],
 )
 def test_a_stored_run_resumes_to_the_same_losses(name, expected):
     stored = Path(name, "metrics.jsonl").read_text()

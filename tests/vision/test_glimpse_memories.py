@@ -10,8 +10,9 @@ from bdh.api.configs import compose
 from bdh.logs import log_once
 from bdh.training.gdpo import policy_metrics
 from bdh.vision.saccade import features
+from bdh.vision.saccade.model import RecurrentAttention
 from bdh.vision.saccade.objective import SaccadeObjective, views_of
-from bdh.vision.saccade.policy import ActionInputs
+from bdh.vision.saccade.policy import ActionInputs, draw_action_inputs
 from bdh.vision.saccade.synapses import FactoredHebbian
 from bdh.vision.saccade.task import SaccadeTask
 from bdh.vision.saccade.types import Glimpses
@@ -175,3 +176,22 @@ def test_presets_and_whole_configs_report_nothing(capsys):
         if name.startswith("vision/"):
             bdh.load_config(name, bdh.load_config(name).to_dict())
     assert "ignored" not in capsys.readouterr().err
+
+
+def test_the_gazes_discount_scales_only_what_passes_through_the_sampler():
+    def gradient(discount):
+        config = compose([*TINY_SACCADE, {"mode.gaze_discount": discount}])
+        model, images = RecurrentAttention(config), np.random.default_rng(0).standard_normal((1, 16, 16, 3), np.float32)
+        inputs = draw_action_inputs(
+            config, jax.random.split(jax.random.key(0), 1), group_size=1, glimpses=1, explore=False
+        )
+        shapes, rng = jax.eval_shape(model.init, jax.random.key(0), images, inputs), np.random.default_rng(1)
+        variables = jax.tree.map(lambda leaf: 0.2 * rng.standard_normal(leaf.shape, np.float32), shapes)
+        value = jax.value_and_grad(lambda variables: model.apply(variables, images, inputs)[0].seen.summary[0, 0, 0])
+        return jax.jit(value)(variables)
+
+    (value, whole), (same, part) = gradient(1.0), gradient(0.25)
+    whole, part = whole["params"]["saccade"], part["params"]["saccade"]
+    assert_close([same, part["layer"]], [value, whole["layer"]])
+    assert np.abs(whole["policy"]["move"]["bias"]).max() > 0
+    assert_close(part["policy"], jax.tree.map(lambda leaf: leaf / 4, whole["policy"]))

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.spatial
 from PIL import Image
 
 import bdh
 from bdh.api.configs import compose
+from bdh.api.preparation import write_teacher_features
 from bdh.cli import main
-from bdh.vision.encoder import Encoder, Mode, Rollout
+from bdh.vision.encoder import Encoder, Mode, Projection, Rollout
 from bdh.vision.objectives.distill import DistillTask
 from bdh.vision.objectives.mae import Inpainter
-from tests.helpers import TINY_VISION, assert_close, assert_identical, write_teacher
+from bdh.vision.saccade.task import SaccadeTask
+from tests.helpers import TINY_SACCADE, TINY_VISION, assert_close, assert_identical, write_teacher
 from tests.training.test_loop import Signal
 
 
@@ -147,3 +150,19 @@ def test_distillation_learns_and_saves_no_teacher(teacher):
     assert np.abs(run.state.params["probe"]["kernel"]).max() > 0
     with pytest.raises(bdh.Error, match="must be the teacher's width, 12"):
         bdh.train(bdh.load_config("distill.json", {"vision.projection_dim": 16}))
+
+
+def test_a_saccade_model_distils_the_stored_summaries():
+    write_teacher()
+    teacher = {"type": "features", "name": "teacher", "image_size": 16, "features_dir": "features"}
+    mode = {"teacher": teacher, "distill_weight": 2.0, "pixel_weight": 0, "classify_weight": 0, "num_glimpses": 1}
+    sources = [*TINY_SACCADE, {"mode": mode, "vision.projection_dim": 12}]
+    assert [path.name for path in write_teacher_features(sources)] == ["train_cls.bin", "val_cls.bin"]
+    task, key = SaccadeTask(compose(sources)), jax.random.key(0)
+    variables, batch = jax.jit(task.init)(key), task.valid_data().batch(5)[0]
+    result = jax.jit(lambda: task._apply(variables, batch, bdh.Context(jnp.array(0), key, False, jnp.arange(5)))[0])()
+
+    head = {"params": variables["params"]["distillation"]}
+    ours = Projection(task.config.vision).apply(head, result.summary[:, None], Mode(Rollout.of(0)))[:, 0]
+    theirs = np.fromfile("features/val_cls.bin", "<f4").reshape(-1, 12)[batch["index"]]
+    assert_close(result.loss, 2 * np.mean(list(map(scipy.spatial.distance.cosine, np.asarray(ours), theirs))))

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Bool, Float, Int, PyTree
@@ -80,7 +81,7 @@ class Saccade(nn.Module):
         log_prob = policy.gaussian_log_prob(actions, mean, log_std).sum((1, 2))
         if options.detach_policy_from_recon or options.gaze != "learned":
             actions = stop_gradient(actions)
-        seen = self._take_glimpses(views, actions)
+        seen = self._take_glimpses(views, optax.scale_gradient(actions, options.gaze_discount))
 
         memory, state = MEMORIES[options.memory][0](self.config), first if options.wipe_memory else state
         nn.share_scope(self, memory)
