@@ -23,7 +23,7 @@ class Activity(NamedTuple):
 
     x_density: Float[np.ndarray, "R H"]
     y_density: Float[np.ndarray, "R H"]
-    peaks: Float[np.ndarray, "T n"]  # each neuron's highest y in any round
+    peaks: Float[np.ndarray, "T n"]  # each neuron's highest y in any round; unshared rounds are numbered in turn
     patches: UInt8[np.ndarray, "T P P C"]
     pixels: UInt8[np.ndarray, "S S C"] | None  # the picture as the encoder saw it; None for a saccade model
     attention: Float[np.ndarray, "R H h w"] | None  # of the patch in the middle
@@ -78,7 +78,8 @@ def _of_patches(model: VisionModel, pixels: np.ndarray, xs: list[np.ndarray], ys
         for own, bias in zip(x, biases * (len(x) if vision.recurrent else 1), strict=False)
     ]
     weights = np.stack(maps)[..., : grid**2].reshape(len(x), -1, grid, grid)
-    peaks = y[:, : grid**2].max(0).reshape(grid**2, -1)
+    own = y[:, : grid**2]
+    peaks = (own.max(0) if vision.share_weights else own.swapaxes(0, 1)).reshape(grid**2, -1)
     return Activity((x != 0).mean((1, 3)), (y != 0).mean((1, 3)), peaks, patches, pixels, weights)
 
 
@@ -93,4 +94,5 @@ def _of_glimpses(model: SaccadeModel, picture: Image.Image, xs: list[np.ndarray]
     x, y, glimpses = by_eye(xs), by_eye(ys), model._look([picture], None).glimpses[0]
     patches = np.round(255 * glimpses.reshape(-1, *glimpses.shape[2:])).astype(np.uint8)
     densities = ((each != 0).mean((1, 2, 3, 5)) for each in (x, y))
-    return Activity(next(densities), next(densities), y.max((1, 3)).reshape(len(patches), -1), patches, None, None)
+    peaks = y.max((1, 3)) if model._config.vision.share_weights else y.max(3).swapaxes(1, 2)
+    return Activity(next(densities), next(densities), peaks.reshape(len(patches), -1), patches, None, None)

@@ -117,7 +117,7 @@ def render(
     body = "A vision transformer, which has no neurons to show"
     if vision.type == "bdh":
         sections += _inside(model, pictures)
-        body = f"BDH with {vision.embed_dim * vision.mlp_internal_dim_multiplier:,} neurons"
+        body = f"BDH with {vision.embed_dim * vision.mlp_internal_dim_multiplier:,} neurons a round"
     size = sum(leaf.size for leaf in jax.tree.leaves(model.variables["params"]))
     summary = (
         f"{body}, trained in {model._config.mode.type} mode: {vision.n_head} heads, width {vision.embed_dim}, "

@@ -78,10 +78,10 @@ class VisionModel:
 
         Example:
             >>> import bdh
-            >>> model = bdh.load("vision_run")  # of six classes
+            >>> model = bdh.load("vision_run")  # of two classes
             >>> probabilities = model.predict([np.zeros((40, 60, 3), np.uint8)])
             >>> probabilities.shape, model.classes[probabilities[0].argmax()] in model.classes
-            ((1, 6), True)
+            ((1, 2), True)
         """
         self._check_classifies()
         return self._probabilities(self.embed(images))
