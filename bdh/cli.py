@@ -1,17 +1,17 @@
-"""The `bdh` command: flags in, one library call out."""
+"""The `bdh` command: its flags, help and exit codes."""
 
 import argparse
 import dataclasses
 import importlib.metadata
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from bdh import commands
 from bdh.config.files import preset_summaries
 from bdh.config.values import Text
-from bdh.errors import Error, first_line
+from bdh.errors import Error
 from bdh.training.signals import OWNS_PROCESS
 
 _CONFIG = ("config", "backend")
@@ -56,260 +56,62 @@ class _Command:
     trains: bool = False  # whether its help lists the presets
 
 
-def _train(flags: argparse.Namespace, kind: str | None = None) -> None:
-    """Train a model, or resume the run in --workdir."""
-    from bdh.api import runs
-
-    runs.train_from(flags.sources, flags.workdir, kind, trust_code=flags.trust_code)
-
-
-def _plan(flags: argparse.Namespace) -> None:
-    """Print a run's parameters, FLOPs, micro-batches and memory, without training."""
-    from bdh.api import configs, planning
-
-    if flags.workdir is not None:
-        print("warning: plan writes nothing, so it ignores --workdir", file=sys.stderr)
-    print(planning.plan(configs.compose(flags.sources, trust_code=flags.trust_code), flags.device))
-
-
-def _data(flags: argparse.Namespace) -> None:
-    """Show what a run would read, without training."""
-    from bdh.api import configs, data
-
-    if flags.workdir is not None:
-        print("warning: data writes no run, so it ignores --workdir", file=sys.stderr)
-    config = configs.compose(flags.sources, trust_code=flags.trust_code)
-    if flags.show is None:
-        print(data.summary(config))
-    else:
-        sys.stdout.buffer.writelines(data.whole_split(config, flags.show))
-        sys.stdout.flush()
-
-
-def _sweep(flags: argparse.Namespace) -> None:
-    """Train every combination of the --vary values, or resume that."""
-    from bdh.api import sweeps
-
-    index = flags.index or os.environ.get("SLURM_ARRAY_TASK_ID", "all")
-    if index.lower() != "all" and not index.isdecimal():
-        raise Error(f"--index must be a number from 0, or all, not {index!r}")
-    trials = sweeps.sweep(
-        flags.sources,
-        flags.workdir,
-        vary=sweeps.parse_vary(flags.vary or ()),
-        seeds=flags.seeds,
-        index=int(index) if index.isdecimal() else None,
-        trust_code=flags.trust_code,
-    )
-    if failed := [f"\n{trial.workdir.name}: {first_line(trial.error)}" for trial in trials if trial.error]:
-        raise Error(f"{len(failed)} of {len(trials)} runs failed; the same command tries them again{''.join(failed)}")
-
-
-def _compare(flags: argparse.Namespace) -> None:
-    """Print a table of runs: a row for each setting, as a mean over its seeds."""
-    from bdh.api import comparing
-
-    if flags.x and not flags.plot:
-        raise Error("--x is the axis of a plot; give --plot too")
-    comparison = comparing.compare(*flags.words[1:])
-    table = comparison.table(flags.format or "terminal")
-    if flags.plot:
-        comparing.save_plot(comparison.plot(flags.x or "step"), flags.plot)
-    print(table, end="")
-
-
-def _grow(flags: argparse.Namespace) -> None:
-    """Make a run with more neurons and the same logits."""
-    from bdh.api import resizing
-
-    print(resizing.grow(flags.words[1], flags.workdir, flags.multiplier, flags.step or "latest"))
-
-
-def _prune(flags: argparse.Namespace) -> None:
-    """Make a run without another's silent neurons."""
-    from bdh.api import analyses, resizing
-
-    text = analyses.given_text(flags.text, flags.text_file)
-    print(resizing.prune(flags.words[1], flags.workdir, flags.multiplier, text, flags.step or "latest"))
-
-
-def _vision(flags: argparse.Namespace) -> None:
-    """Train a vision model, or resume the run in --workdir."""
-    _train(flags, "vision")
-
-
-def _look(flags: argparse.Namespace) -> None:
-    """Draw where a saccade model looks in a photo, and what it makes of it."""
-    from bdh.api import looking
-
-    _start_runtime(flags)
-    photo, trusted = flags.words[1], flags.trust_code
-    print(looking.draw_gaze(flags.workdir, photo, flags.output, flags.glimpses, flags.step or "latest", trusted))
-
-
-def _embed(flags: argparse.Namespace) -> None:
-    """Write the features of images, in files or folders, to an .npz."""
-    from bdh.api import labelling
-
-    _start_runtime(flags)
-    model = labelling.vision_model(flags.workdir, flags.step or "latest", flags.trust_code)
-    print(labelling.write_embeddings(model, flags.words[1:], flags.output))
-
-
-def _predict(flags: argparse.Namespace) -> None:
-    """Print the class of each image, in files or folders, with its probability."""
-    from bdh.api import labelling
-
-    _start_runtime(flags)
-    model = labelling.vision_model(flags.workdir, flags.step or "latest", flags.trust_code)
-    for line in labelling.predictions(model, flags.words[1:]):
-        print(line)
-
-
-def _features(flags: argparse.Namespace) -> None:
-    """Store the teacher's features of a distill config's images."""
-    from bdh.api import preparation
-
-    print(*preparation.write_teacher_features(flags.sources), sep="\n")
-
-
-def _build_vocab(flags: argparse.Namespace) -> None:
-    """Tokenize the dataset, write its vocabulary, and exit."""
-    from bdh.api import preparation
-
-    path, tokenizer = preparation.write_vocabulary(flags.sources)
-    print(f"{tokenizer.vocab_size} tokens: {path}")
-
-
-def _start_runtime(flags: argparse.Namespace) -> None:
-    """A command owns its process, so it may tune the allocator and cache programs. `bdh.load` may not."""
-    from bdh import runtime
-    from bdh.api import configs
-
-    runtime.start(configs.runtime_of(flags.sources))
-
-
-def _generate(flags: argparse.Namespace) -> None:
-    """Stream text from a language run."""
-    from bdh.api import runs
-
-    _start_runtime(flags)
-    lm = runs.open_language_run(flags.workdir, flags.step or "latest", flags.sources, trust_code=flags.trust_code)
-    for piece in lm.stream():
-        print(piece, end="", flush=True)
-    print()
-
-
-def _evaluate(flags: argparse.Namespace) -> None:
-    """Print a run's metrics over its whole validation split, as JSON."""
-    from bdh.api import runs
-
-    record = runs.evaluate(
-        flags.workdir, flags.step or "latest", flags.sources, flags.baselines, trust_code=flags.trust_code
-    )
-    print(json.dumps(record))
-
-
-def _analyze(flags: argparse.Namespace) -> None:
-    """Write report.html, a look inside a run."""
-    from bdh.api import analyses
-
-    _start_runtime(flags)
-    text = analyses.given_text(flags.text, flags.text_file)
-    print(analyses.analyze(flags.workdir, text, flags.step or "latest", trust_code=flags.trust_code))
-
-
-def _merge(flags: argparse.Namespace) -> None:
-    """Make a run with the neurons of two others."""
-    from bdh.api import analyses
-
-    _, first, second = flags.words
-    print(analyses.merge(first, second, flags.workdir, flags.step or "latest", trust_code=flags.trust_code))
-
-
-def _import(flags: argparse.Namespace) -> None:
-    """Turn an official .pt or .safetensors file into a run."""
-    from bdh.api import exchange
-
-    print(exchange.import_weights(flags.words[1], flags.n_layer, flags.workdir, flags.sources).path)
-
-
-def _export(flags: argparse.Namespace) -> None:
-    """Write a run as one safetensors file: for the official code, or whole."""
-    from bdh.api import exchange
-
-    format = (flags.format or "official").lower()
-    print(
-        exchange.export_weights(
-            flags.workdir, flags.step or "latest", flags.output, format, trust_code=flags.trust_code
-        )
-    )
-
-
-def _benchmark(flags: argparse.Namespace) -> None:
-    """Measure speed and memory on this machine."""
-    from bdh.benchmark import report
-
-    report.run(flags.cases and flags.cases.split(","), flags.repeats, flags.backend)
-
-
-def _check(flags: argparse.Namespace) -> None:
-    """Check parity, train briefly and benchmark on this machine's device, into a Markdown file."""
-    from bdh.benchmark import check
-
-    print(check.run(flags.output, flags.cases and flags.cases.split(","), flags.repeats, flags.backend))
-
-
 _MODEL = {"workdir": "the run folder, an exported file, or a hub repository that holds one"}
 _NEW = {"workdir": "a new run folder"}
 
 _COMMANDS = {
-    "train": _Command(_train, (*_CONFIG, *_RUN), trains=True),
-    "vision": _Command(_vision, (*_CONFIG, *_RUN), trains=True),
-    "plan": _Command(_plan, (*_CONFIG, *_RUN, "device"), trains=True),
-    "data": _Command(_data, (*_CONFIG, *_RUN, "show"), trains=True),
+    "train": _Command(commands.train, (*_CONFIG, *_RUN), trains=True),
+    "vision": _Command(commands.vision, (*_CONFIG, *_RUN), trains=True),
+    "plan": _Command(commands.plan, (*_CONFIG, *_RUN, "device"), trains=True),
+    "data": _Command(commands.show_data, (*_CONFIG, *_RUN, "show"), trains=True),
     "sweep": _Command(
-        _sweep,
+        commands.sweep,
         (*_CONFIG, *_RUN, "vary", "seeds", "index"),
         ("workdir",),
         help={"workdir": "the folder that gets the run folders"},
         trains=True,
     ),
     "compare": _Command(
-        _compare, ("format", "plot", "x"), (), ("DIR…",), {"format": "terminal (the default), csv, markdown or latex"}
+        commands.compare,
+        ("format", "plot", "x"),
+        (),
+        ("DIR…",),
+        {"format": "terminal (the default), csv, markdown or latex"},
     ),
-    "features": _Command(_features, _CONFIG),
-    "build-vocab": _Command(_build_vocab, (*_CONFIG, "workdir")),
-    "generate": _Command(_generate, (*_CONFIG, *_RUN, "step", *_SAMPLING, "stop"), ("workdir",), help=_MODEL),
-    "evaluate": _Command(_evaluate, (*_CONFIG, *_RUN, "step", "baselines"), ("workdir",), help=_MODEL),
-    "analyze": _Command(_analyze, (*_RUN, "step", "text", "text_file"), ("workdir",), help=_MODEL),
-    "predict": _Command(_predict, (*_RUN, "step"), ("workdir",), ("PHOTO…",), _MODEL),
+    "features": _Command(commands.features, _CONFIG),
+    "build-vocab": _Command(commands.build_vocab, (*_CONFIG, "workdir")),
+    "generate": _Command(commands.generate, (*_CONFIG, *_RUN, "step", *_SAMPLING, "stop"), ("workdir",), help=_MODEL),
+    "evaluate": _Command(commands.evaluate, (*_CONFIG, *_RUN, "step", "baselines"), ("workdir",), help=_MODEL),
+    "analyze": _Command(commands.analyze, (*_RUN, "step", "text", "text_file"), ("workdir",), help=_MODEL),
+    "predict": _Command(commands.predict, (*_RUN, "step"), ("workdir",), ("PHOTO…",), _MODEL),
     "embed": _Command(
-        _embed,
+        commands.embed,
         (*_RUN, "step", "output"),
         ("workdir", "output"),
         ("FOLDER…",),
         {**_MODEL, "output": "an .npz file, which gets paths and features"},
     ),
     "look": _Command(
-        _look,
+        commands.look,
         (*_RUN, "step", "glimpses", "output"),
         ("workdir",),
         ("PHOTO",),
         {**_MODEL, "output": "a .png, or an animated .gif; PHOTO's name with -gaze.png by default"},
     ),
-    "merge": _Command(_merge, (*_RUN, "step"), ("workdir",), ("RUN_A", "RUN_B"), _NEW),
-    "grow": _Command(_grow, ("workdir", "step", "multiplier"), ("workdir", "multiplier"), ("RUN",), _NEW),
-    "prune": _Command(_prune, ("workdir", "step", "multiplier", "text", "text_file"), ("workdir",), ("RUN",), _NEW),
-    "import": _Command(_import, (*_CONFIG, "workdir", "n_layer"), ("workdir",), ("FILE",), _NEW),
+    "merge": _Command(commands.merge, (*_RUN, "step"), ("workdir",), ("RUN_A", "RUN_B"), _NEW),
+    "grow": _Command(commands.grow, ("workdir", "step", "multiplier"), ("workdir", "multiplier"), ("RUN",), _NEW),
+    "prune": _Command(
+        commands.prune, ("workdir", "step", "multiplier", "text", "text_file"), ("workdir",), ("RUN",), _NEW
+    ),
+    "import": _Command(commands.import_weights, (*_CONFIG, "workdir", "n_layer"), ("workdir",), ("FILE",), _NEW),
     "export": _Command(
-        _export,
+        commands.export_weights,
         (*_RUN, "step", "output", "format"),
         ("workdir", "output"),
         help={"output": "a .safetensors file", "format": "official (the default), or native, which bdh.load takes"},
     ),
-    "benchmark": _Command(_benchmark, ("backend", "cases", "repeats")),
-    "check": _Command(_check, ("backend", "cases", "repeats", "output"), help={"output": "a Markdown file"}),
+    "benchmark": _Command(commands.benchmark, ("backend", "cases", "repeats")),
+    "check": _Command(commands.check, ("backend", "cases", "repeats", "output"), help={"output": "a Markdown file"}),
 }
 
 
@@ -319,7 +121,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser(name: str | None) -> _Parser:
-    """The parser of one command, or one that knows every flag, to find the command among them."""
+    """The parser of one command, or one that knows every flag, to find the command among them.
+
+    A flag may stand before the command or between its operands. argparse's subparsers allow neither.
+    """
     if name is None:
         listing = "\n".join(f"  {name:<13}{command.run.__doc__}" for name, command in _COMMANDS.items())
         usage, description = "bdh COMMAND [flags]", f"commands:\n{listing}\n\n`bdh COMMAND --help` lists its flags."

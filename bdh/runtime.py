@@ -223,6 +223,7 @@ def make_mesh(
         wanted = (config.data or 1) * (config.neuron or 1)
         raise Error(f"runtime.mesh needs {wanted} devices, but JAX sees {len(devices)}")
     shape = max(shapes, key=lambda shape: (math.prod(shape), shape[0]))
+    # Not `create_device_mesh`: on a TPU it refuses devices that do not fill a box, such as three of four.
     return Mesh(np.array(devices[: math.prod(shape)]).reshape(shape), ("data", "neuron"))
 
 

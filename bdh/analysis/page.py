@@ -1,11 +1,11 @@
-"""Pieces of HTML. Whatever comes from a user passes through `escaped`."""
+"""Pieces of HTML, from the macros in page.html."""
 
 import base64
-import html
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import jinja2
 import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
@@ -13,27 +13,22 @@ from matplotlib.figure import Figure
 from bdh.errors import Error
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
-_TEXT_STYLE = "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;max-height:24em;overflow:auto"
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c }
-h1 { overflow-wrap: anywhere } h2 { margin: 2.5rem 0 0 } h3 { margin: 1rem 0 0.2rem; font-size: 1rem }
-p { color: #555; margin-top: 0.3rem } img { max-width: 100% }
-.neurons { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 0 2rem }
-table { border-collapse: collapse; font: 13px monospace; width: 100%; table-layout: fixed }
-td { white-space: pre; overflow: hidden } td:first-child { width: 3.5em; color: #777 }
-td span { float: right } mark { background: #ffc46b }
-"""
+_MACROS = jinja2.Environment(loader=jinja2.PackageLoader("bdh.analysis", "."), autoescape=True).get_template(
+    "page.html"
+)
 
 
 class Html(str):
-    """Markup that a notebook shows as a page."""
+    """Markup that a notebook shows as a page. Jinja's own class would escape the strings that users add to it."""
 
     def _repr_html_(self) -> str:
         return str(self)
 
+    __html__ = _repr_html_
 
-def escaped(text: object) -> str:
-    return html.escape(_UNPRINTABLE.sub("\ufffd", str(text)))
+
+def _render(macro: str, *arguments: object) -> Html:
+    return Html(_UNPRINTABLE.sub("\ufffd", getattr(_MACROS.module, macro)(*arguments)))
 
 
 def coloured_text(tokens: Sequence[str], values: Float[np.ndarray, " T"]) -> Html:
@@ -61,40 +56,24 @@ def coloured_text(tokens: Sequence[str], values: Float[np.ndarray, " T"]) -> Htm
         waiting.append(index)
         if token:  # a character of several bytes takes the highest of their values
             top, waiting = max(waiting, key=shades.__getitem__), []
-            style = f"background:rgba(255,120,0,{0.8 * shades[top]:.2f})"
-            spans.append(f'<span style="{style}" title="{values[top]:.3g}">{escaped(token)}</span>')
-    return Html(f'<div style="{_TEXT_STYLE}">{"".join(spans)}</div>')
+            spans.append((token, 0.8 * shades[top], values[top]))
+    return _render("coloured_text", spans)
 
 
-def picture(figure: Figure, description: str) -> str:
+def picture(figure: Figure, description: str) -> Html:
     data = io.BytesIO()
     figure.savefig(data, format="png", dpi=110)
-    return (
-        f'<img alt="{escaped(description)}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
-    )
+    return _render("picture", base64.b64encode(data.getvalue()).decode(), description)
 
 
-def context_table(neuron: int, contexts: Sequence[tuple[float, str, str]]) -> str:
-    def line(text: str) -> str:
-        return escaped(text.replace("\n", "¶").replace("\t", " "))
-
-    rows = "".join(
-        f"<tr><td>{value:.3g}</td><td><span>{line(before)}<mark>{line(token or '·')}</mark></span></td></tr>"
-        for value, before, token in contexts
-    )
-    return f"<div><h3>Neuron {neuron}</h3><table>{rows}</table></div>"
+def contexts(neurons: Mapping[int, Sequence[tuple[float, str, str]]]) -> Html:
+    """A table for each neuron: its values, the text before each, and the token."""
+    return _render("contexts", neurons)
 
 
-def section(title: str, explanation: str, markup: str) -> str:
-    return f"<section><h2>{escaped(title)}</h2><p>{escaped(explanation)}</p>{markup}</section>\n"
+def section(title: str, explanation: str, *parts: Html) -> Html:
+    return _render("section", title, explanation, parts)
 
 
-def document(title: str, summary: str, sections: Sequence[str]) -> str:
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
-        """style-src 'unsafe-inline'">"""
-        f"<title>{escaped(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{escaped(title)}</h1><p>{escaped(summary)}</p>\n{''.join(sections)}</body></html>\n"
-    )
+def document(title: str, summary: str, sections: Sequence[Html]) -> str:
+    return _render("document", title, summary, sections)

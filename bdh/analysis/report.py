@@ -21,13 +21,13 @@ _COLOURED = 4000  # tokens
 _TRACED = 120  # characters
 
 
-def _surprise(tokens: Sequence[str], nats: np.ndarray) -> str:
+def _surprise(tokens: Sequence[str], nats: np.ndarray) -> page.Html:
     shown = f" The first {_COLOURED:,} are shown." if len(tokens) > _COLOURED else ""
     explanation = f"Darker tokens were harder to predict. The mean is {np.nanmean(nats):.3f} nats over {len(tokens):,}."
     return page.section("Surprise", explanation + shown, page.coloured_text(tokens[:_COLOURED], nats[:_COLOURED]))
 
 
-def _inside(lm: LanguageModel, text: str) -> Iterator[str]:
+def _inside(lm: LanguageModel, text: str) -> Iterator[page.Html]:
     logger.info("Reading %d characters", len(text))
     reading = read(lm, text)
     yield page.section(
@@ -41,28 +41,27 @@ def _inside(lm: LanguageModel, text: str) -> Iterator[str]:
         "Darker tokens had more non-zero y, over all layers.",
         page.coloured_text(reading.tokens[:_COLOURED], reading.y_density.mean((0, 2))[:_COLOURED]),
     )
-    tables = "".join(page.context_table(neuron, reading.contexts(neuron)) for neuron in reading.strongest())
     yield page.section(
         "Strong neurons",
         "The neurons with the highest y in any layer, and the tokens at which they peaked.",
-        f'<div class="neurons">{tables}</div>',
+        page.contexts({neuron: reading.contexts(neuron) for neuron in reading.strongest()}),
     )
     yield from _unless_refused(check_has_graph, lm, "The neuron graph", _graph(lm))
     yield from _unless_refused(synapses.check_traceable, lm, "Synapses", _synapses(lm, text))
 
 
 def _unless_refused(
-    check: Callable[[LanguageModel], None], lm: LanguageModel, title: str, sections: Iterator[str]
-) -> Iterator[str]:
+    check: Callable[[LanguageModel], None], lm: LanguageModel, title: str, sections: Iterator[page.Html]
+) -> Iterator[page.Html]:
     try:
         check(lm)
     except Error as error:
-        yield page.section(title, f"Left out: {error}.", "")
+        yield page.section(title, f"Left out: {error}.")
     else:
         yield from sections
 
 
-def _graph(lm: LanguageModel) -> Iterator[str]:
+def _graph(lm: LanguageModel) -> Iterator[page.Html]:
     logger.info("Looking for communities among %d neurons", lm.model.config.n_head * lm.model.config.neurons)
     yield page.section(
         "The neuron graph",
@@ -73,7 +72,7 @@ def _graph(lm: LanguageModel) -> Iterator[str]:
     )
 
 
-def _synapses(lm: LanguageModel, text: str) -> Iterator[str]:
+def _synapses(lm: LanguageModel, text: str) -> Iterator[page.Html]:
     opening = text[:_TRACED]
     if strongest := synapses.strongest_synapses(lm, opening):
         traces, tokens = synapses.synapse_traces(lm, opening, strongest), lm.tokenizer.encode(opening)

@@ -87,7 +87,7 @@ def _attention(activity: Activity) -> Figure:
     return figure
 
 
-def _inside(model: VisionModel, pictures: Sequence[Image.Image]) -> Iterator[str]:
+def _inside(model: VisionModel, pictures: Sequence[Image.Image]) -> Iterator[page.Html]:
     found, glimpses = activities(model, pictures), isinstance(model, SaccadeModel)
     x, y = (np.mean([each[field] for each in found]) for field in (0, 1))  # type: ignore[arg-type]
     unit, piece = ("glimpse", "glimpses") if glimpses else ("round", "patches (bright, amid their neighbours)")
@@ -102,8 +102,8 @@ def _inside(model: VisionModel, pictures: Sequence[Image.Image]) -> Iterator[str
         )
         yield page.section("Attention", "Where the eyes went.", page.picture(figure, "The gaze"))
     else:
-        maps = "".join(page.picture(_attention(each), "Attention maps") for each in found[:_MAPPED])
-        yield page.section("Attention", "What the marked patch reads; each map is scaled to its own peak.", maps)
+        maps = [page.picture(_attention(each), "Attention maps") for each in found[:_MAPPED]]
+        yield page.section("Attention", "What the marked patch reads; each map is scaled to its own peak.", *maps)
 
 
 def render(

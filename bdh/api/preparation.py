@@ -26,6 +26,7 @@ def write_teacher_features(sources: Sequence[Any]) -> list[Path]:
     options, centre = config.mode.teacher, config.centre
     if not options.features_dir:
         raise Error("features needs a config with mode.teacher.features_dir, such as --config=distill")
+    patches = options.patches and config.mode.type != "saccade"
     devices, written = runtime.start(config.runtime), []
     with runtime.placed(config.runtime, devices):
         teacher, source = Teacher(options, config.vision), image_sources.locate(config.dataset, config.canvas.size)
@@ -36,5 +37,5 @@ def write_teacher_features(sources: Sequence[Any]) -> list[Path]:
         for split, listing in (("train", source.train), ("val", source.val)):
             images = Images(listing, framing, config.dataset)
             images.warn_of_skips(split)
-            written += write_features(teacher, options, split, images, devices, config.mode.type != "saccade")
+            written += write_features(teacher, options, split, images, devices, patches)
     return written

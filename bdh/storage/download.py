@@ -1,60 +1,33 @@
-"""Downloads: atomic, with progress, and verified where a checksum is known."""
+"""Downloads, from a URL through pooch and from the Hugging Face hub through its client."""
 
 import contextlib
-import hashlib
-import http.client
-import logging
+import sys
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import rich.console
-import rich.progress
-
 from bdh.errors import Error, first_line
-from bdh.storage.files import staged
 
-logger = logging.getLogger(__name__)
-
-_TIMEOUT_SECONDS = 30
+_RETRIES = 2
 
 
 def download(url: str, target: Path, checksum: str | None = None) -> Path:
-    """Fetches `url` unless `target` exists. `checksum` is "<algorithm>:<hex digest>"."""
+    """Fetches `url`, unless `target` exists, even as another file. `checksum` is "<algorithm>:<hex digest>"."""
     if target.is_file():
         return target
-    algorithm, _, expected = (checksum or "sha256:").partition(":")
-    found = hashlib.new(algorithm)
-    with staged(target) as draft, draft.open("wb") as file:
-        for block in _blocks(url, target):
-            file.write(block)
-            found.update(block)
-        if expected and found.hexdigest() != expected:
-            raise Error(f"the download of {url} has the wrong checksum; fetch it yourself and put it at {target}")
-    return target
+    import pooch
 
-
-def _blocks(url: str, target: Path) -> Iterator[bytes]:
-    console = rich.console.Console(stderr=True)
+    source = pooch.Pooch(target.parent, "", {target.name: checksum}, {target.name: url}, retry_if_failed=_RETRIES)
+    # `dataset.url` may be a file: URL, which pooch does not know.
+    copy = (lambda url, draft, _: urllib.request.urlretrieve(url, draft)) if url.startswith("file:") else None
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            size, received = int(response.headers.get("Content-Length") or 0), 0
-            logger.info("Downloading %s (%.1f MB)", url, size / 1e6)
-            columns = (*rich.progress.Progress.get_default_columns(), rich.progress.DownloadColumn())
-            silent = not (console.is_terminal or console.is_jupyter)
-            with rich.progress.Progress(*columns, console=console, transient=True, disable=silent) as progress:
-                bar = progress.add_task(target.name, total=size or None)
-                while block := response.read(1 << 18):
-                    received += len(block)
-                    progress.update(bar, completed=received)
-                    yield block
-            if received < size:
-                raise OSError(f"the connection closed after {received} of {size} bytes")
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        source.fetch(target.name, downloader=copy, progressbar=sys.stderr.isatty() or "ipykernel" in sys.modules)
+    except (OSError, ValueError) as error:
         raise Error(
             f"the download of {url} failed: {first_line(error)}; check the network, or put the file at {target}"
         ) from error
+    return target
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Writing files so that a crash or a second process never leaves a bad one."""
 
 import contextlib
-import errno
 import filecmp
 import hashlib
 import itertools
@@ -10,7 +9,6 @@ import logging
 import math
 import os
 import shutil
-import sys
 import time
 import uuid
 import zlib
@@ -18,12 +16,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
+import platformdirs.unix
 from etils import epath
 
 from bdh.errors import Error
-
-if sys.platform != "win32":
-    import fcntl
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +31,9 @@ _uploaded: dict[str, float] = {}  # when each object was last written, if that w
 
 
 def cache_folder(chosen: str | None = None) -> Path:
-    """`chosen`, else $BDH_CACHE_DIR, else bdh/ in the user's cache folder."""
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(chosen or os.environ.get("BDH_CACHE_DIR") or Path(base, "bdh")).expanduser()
+    """`chosen`, else $BDH_CACHE_DIR, else bdh/ in the user's cache folder by Linux's rule, on any system."""
+    default = platformdirs.unix.Unix("bdh").user_cache_path
+    return Path(chosen or os.environ.get("BDH_CACHE_DIR") or default).expanduser()
 
 
 def is_remote(path: os.PathLike[str] | str) -> bool:
@@ -150,21 +147,23 @@ def write_atomically(path: os.PathLike[str] | str, data: bytes | str | Iterable[
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     """Holds a lock that dies with its process. Yields False on a file system without locks.
 
-    Raises BlockingIOError if the lock is taken and `wait` is false.
+    Raises TimeoutError if the lock is taken and `wait` is false.
     """
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
-    with file:
-        held = sys.platform != "win32"
-        try:
-            if held:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK):
-                raise
-            held = False
-        yield held
+        path.open("ab").close()
+    # A soft lock would outlive a job that is killed, and keep it from resuming on another host.
+    lock = filelock.FileLock(path, blocking=wait, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise
+    except OSError:
+        pass
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def _seal(path: Path) -> list[int]:

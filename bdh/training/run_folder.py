@@ -164,7 +164,7 @@ class RunFolder:
             try:
                 if not is_remote(self.path):
                     stack.enter_context(locked(Path(self.path) / ".lock", wait=False))
-            except BlockingIOError:
+            except TimeoutError:
                 raise Error(f"{self.path} is in use by another run; stop it, or choose another --workdir") from None
             yield
 

@@ -27,6 +27,7 @@ def ignored_keys(config: "VisionConfig") -> Iterator[tuple[str, str]]:
         ),
         "mode.num_eyes is 1": (saccade and mode.num_eyes == 1, "mode.eye_sync"),
         "mode.distill_weight is 0": (saccade and not mode.distill_weight, "mode.teacher."),
+        "a saccade model learns from the summary alone": (saccade, "mode.teacher.patches"),
         "mode.cross_view is off": (
             not mode.cross_view,
             "mode.min_overlap" + " mode.mask_ratio mode.loss_on_all_patches" * saccade,

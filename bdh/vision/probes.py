@@ -57,13 +57,14 @@ def ridge_accuracy(train: Labelled, valid: Labelled) -> float:
 
 def knn_accuracy(train: Labelled, valid: Labelled) -> float:
     """The 20 nearest training images by cosine vote, each with weight exp(cosine / 0.07)."""
-    known, queries = (x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-9) for x in _standardized(train, valid))
-    count, guesses = min(_NEIGHBOURS, len(known)), []
-    for first in range(0, len(queries), 256):
-        for cosines in queries[first : first + 256] @ known.T:
-            nearest = np.argpartition(cosines, -count)[-count:]
-            guesses.append(np.bincount(train.labels[nearest], np.exp(cosines[nearest] / _TEMPERATURE)).argmax())
-    return float(np.mean(np.array(guesses) == valid.labels))
+    import sklearn
+    from sklearn.neighbors import KNeighborsClassifier
+
+    known, queries = _standardized(train, valid)
+    count = min(_NEIGHBOURS, len(known))
+    voters = KNeighborsClassifier(count, metric="cosine", weights=lambda distance: np.exp(-distance / _TEMPERATURE))
+    with sklearn.config_context(working_memory=64):  # MB
+        return float(voters.fit(known, train.labels).score(queries, valid.labels))
 
 
 def effective_rank(features: np.ndarray) -> float:

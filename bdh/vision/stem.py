@@ -1,5 +1,6 @@
 """From pixels to a grid of patch vectors, and where each patch is."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -21,11 +22,13 @@ class Dense(nn.Module):
     dtype: DType = "auto"
     kernel_init: Initializer = nn.initializers.lecun_normal()
     role: Role = "matrix"  # of the kernel; "default" keeps a readout from Muon
+    neighbours: bool = False  # on a grid (B, H, W, C): a 3×3 convolution
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = param(self, "kernel", self.kernel_init, (x.shape[-1], self.features), role=self.role)
-        flat = kernels.product(x.reshape(-1, x.shape[-1]), kernel, product_dtype(self.dtype))
+        inputs, dtype = x.shape[-1] * (9 if self.neighbours else 1), product_dtype(self.dtype)
+        kernel = param(self, "kernel", self.kernel_init, (inputs, self.features), role=self.role)
+        flat = _convolve(x, kernel, dtype) if self.neighbours else kernels.product(x.reshape(-1, inputs), kernel, dtype)
         return (flat + self.param("bias", nn.initializers.zeros, (self.features,))).reshape(*x.shape[:-1], -1)
 
 
@@ -50,14 +53,33 @@ def unpatchify(patches: Array, patch: int) -> Array:
 
 
 def _neighbourhoods(x: Array) -> Array:
-    """Each cell of (B, H, W, C) with its eight neighbours, (B, H, W, 9C).
-
-    A `Dense` of this is a 3×3 convolution whose gradients are matrix products. XLA's own
-    convolution gradients are several times slower on a CPU.
-    """
-    _, height, width, _ = x.shape
+    """Each cell of (B, H, W, C) with its eight neighbours, (B·H·W, 9C)."""
+    _, height, width, depth = x.shape
     padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    return jnp.concatenate([padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)], -1)
+    shifted = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
+    return jnp.concatenate(shifted, -1).reshape(-1, 9 * depth)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve(x: Array, kernel: Array, dtype: jnp.dtype) -> Array:
+    """(B, H, W, C) by (9C, F) to (B·H·W, F).
+
+    Its gradients are matrix products too. On a CPU, those of XLA's own convolution are several times slower.
+    """
+    return kernels.product(_neighbourhoods(x), kernel, dtype)
+
+
+def _convolve_backward(dtype: jnp.dtype, kept: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    """Each cell of x met the nine outputs around it, through the kernel turned by half a circle."""
+    x, kernel = kept
+    around, depth = _neighbourhoods(g.reshape(*x.shape[:3], -1)), x.shape[-1]
+    turned = kernel.reshape(9, depth, -1)[::-1].swapaxes(1, 2).reshape(-1, depth)
+    for_kernel = kernels.product(x.reshape(-1, depth), around, dtype, "aTb").reshape(depth, 9, -1)
+    for_x = kernels.product(around, turned, dtype).reshape(x.shape)
+    return for_x.astype(x.dtype), for_kernel.swapaxes(0, 1)[::-1].reshape(kernel.shape)
+
+
+_convolve.defvjp(lambda x, kernel, dtype: (_convolve(x, kernel, dtype), (x, kernel)), _convolve_backward)
 
 
 def stem_strides(patch: int) -> list[int]:
@@ -79,7 +101,7 @@ class ConvStem(nn.Module):
         for stage, stride in enumerate(strides, 1):
             width = self.width if stage == len(strides) else max(self.width // 4, 4)
             x = Dense(width, self.dtype)(patchify(x, stride))
-            x += Dense(width, self.dtype)(kernels.relu(Dense(width, self.dtype)(_neighbourhoods(x))))
+            x += Dense(width, self.dtype)(kernels.relu(Dense(width, self.dtype, neighbours=True)(x)))
             x = x if stage == len(strides) else kernels.relu(x)
         return x
 

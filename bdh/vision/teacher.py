@@ -37,6 +37,7 @@ class TeacherConfig(Options):
     name: str = option("facebook/dinov2-small", "A Hugging Face name or a folder.", free=True)
     image_size: int = option(224, "The teacher's own input size, a multiple of its patch size.", POSITIVE)
     features_dir: str | None = option(None, "The folder of the stored features.", free=True)
+    patches: bool = option(True, "Stored features include the patches', or else only the summary's, in far less room.")
 
     def validate(self) -> None:
         if self.type == "features" and not self.features_dir:

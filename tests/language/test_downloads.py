@@ -28,18 +28,30 @@ def test_shakespeare_is_downloaded_once():
 @pytest.mark.parametrize(
     ("response", "message"),
     [
-        ((200, {}, b"other"), "wrong checksum"),
-        ((200, {"Content-Length": 99}, b"right"), "5 of 99"),
+        ((200, {}, b"other"), "does not match"),
+        ((200, {"Content-Length": 99}, b"right"), "5 bytes read, 94 more"),
         ((404, {}, b""), "404"),
     ],
 )
-def test_a_bad_download_leaves_nothing(response, message):
+def test_a_bad_download_leaves_nothing(response, message, monkeypatch):
+    monkeypatch.setattr("bdh.storage.download._RETRIES", 0)
     checksum = "sha256:" + hashlib.sha256(b"right").hexdigest()
     with serving(lambda path: response) as url, pytest.raises(bdh.Error, match=message):
         download(url, Path("file"), checksum)
     assert os.listdir() == []
     with serving(lambda path: (200, {}, b"right")) as url:
         assert download(url, Path("file"), checksum).read_bytes() == b"right"
+
+
+def test_a_download_is_tried_again():
+    answers = iter([(503, {}, b""), (200, {}, b"right")])
+    with serving(lambda path: next(answers)) as url:
+        assert download(url, Path("new/file")).read_bytes() == b"right"
+
+
+def test_a_url_may_name_a_file():
+    Path("a b.txt").write_text(TEXT)
+    assert text_of(type="shakespeare", url=Path("a b.txt").resolve().as_uri()) == TEXT
 
 
 def parquet(**columns):

@@ -66,6 +66,7 @@ QUOTED = ['"' + record.replace('"', '""') + '"' for record in RECORDS]
     [
         ("a.jsonl", "\n\n".join(json.dumps({"id": 1, "text": text}) for text in RECORDS)),
         ("a.JSON", json.dumps([{"Text": text} for text in RECORDS], indent=1)),
+        ("nan.json", json.dumps([{"score": float("nan"), "text": text} for text in RECORDS])),
         ("strings.json", json.dumps(RECORDS)),
         ("lines.json", "\n".join(json.dumps({"text": text}) for text in RECORDS)),
         ("a.csv", "id,text\n" + "".join(f"1,{text}\n\n,\n" for text in QUOTED)),

@@ -87,9 +87,10 @@ def test_a_read_only_folder_is_named_and_still_opens(monkeypatch):
     assert bdh.load("run").step == 5
 
 
-def test_a_file_system_without_locks_is_no_obstacle(monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_is_no_obstacle(code, monkeypatch):
     def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(code, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert train().state.step == 20

@@ -80,8 +80,16 @@ def test_truncation_keeps_the_last_steps_gradient_and_the_patch_embedding_learns
 def test_the_stem_is_a_convolution_whose_strides_multiply_to_the_patch():
     assert [stem.stem_strides(patch) for patch in (16, 14, 8, 7, 1)] == [[4, 4], [2, 7], [2, 4], [7], [1]]
     kernel = np.random.default_rng(0).standard_normal((3, 3, 3, 5), np.float32)
-    expected = nn.Conv(5, (3, 3), use_bias=False).apply({"params": {"kernel": kernel}}, IMAGES)
-    assert_close(stem._neighbourhoods(IMAGES) @ kernel.reshape(27, 5), expected)
+
+    def with_gradients(module, shape):
+        def apply(images, kernel):
+            return module.apply({"params": {"kernel": kernel.reshape(shape), "bias": jnp.ones(5)}}, images)
+
+        output, backward = jax.vjp(apply, IMAGES, kernel)
+        return output, backward(np.random.default_rng(1).standard_normal(output.shape, np.float32))
+
+    expected = with_gradients(nn.Conv(5, (3, 3)), kernel.shape)
+    assert_close(with_gradients(stem.Dense(5, neighbours=True), (27, 5)), expected)
 
 
 def normed(x):

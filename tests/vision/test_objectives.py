@@ -143,6 +143,24 @@ def test_stored_features_are_the_teachers_and_follow_a_flip(teacher, capsys):
     assert not Path("runs").exists()
 
 
+def test_summaries_alone_are_stored_and_teach_the_same(teacher):
+    stored = [
+        "distill.json",
+        {"mode": {"teacher.type": "features", "loss.patch_mse_weight": 0, "loss.cls_mse_weight": 1}},
+    ]
+    with pytest.raises(bdh.Error, match="without terms on patches"):
+        compose([*stored, {"mode.teacher.patches": False, "mode.loss.rel_weight": 1}])
+
+    def loss(patches):
+        sources = [*stored, {"mode.teacher.patches": patches}]
+        assert len(write_teacher_features(sources)) == (4 if patches else 2)
+        task, key = DistillTask(compose(sources)), jax.random.key(0)
+        context, batch = bdh.Context(jnp.array(0), key, False, jnp.arange(5)), task.valid_data().batch(5)[0]
+        return jax.jit(lambda: task._apply(task.init(key), batch, context)[0].loss)()
+
+    assert_close(loss(False), loss(True))
+
+
 def test_distillation_learns_and_saves_no_teacher(teacher):
     run = bdh.train(bdh.load_config("distill.json", {"training.max_iters": 15}), "run")
     assert run.metrics["valid"]["loss"] < 0.6 * run.history[0]["loss"]

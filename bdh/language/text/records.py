@@ -102,7 +102,10 @@ def _json_lines(path: Path, file: Text) -> Iterator[tuple[int, Json]]:
 
 
 class _JsonCursor:
-    """A window onto a JSON text of any size, from which values are taken one at a time."""
+    """A window onto a JSON text of any size, from which values are taken one at a time.
+
+    ijson would refuse the NaN that Python and pandas write for a missing value, and gives no line numbers.
+    """
 
     def __init__(self, path: Path, file: Text) -> None:
         self._path, self._file, self._text, self._at, self.line = path, file, "", 0, 1

@@ -32,10 +32,11 @@ class Student(nn.Module):
             tokens.append(patches.reshape(len(patches), -1, vision.embed_dim))
         projected = Projection(vision, name="projection")(jnp.concatenate(tokens, 1), mode)
         student = Features(projected[:, 0], projected[:, 1:])
-        teacher = Features(batch["cls"], batch["patches"].reshape(len(patches), -1, vision.projection_dim))
+        theirs = [batch["patches"]] if "patches" in batch else []
+        teacher = Features(batch["cls"], theirs[0] if theirs else jnp.zeros(()))
         terms = distill_terms(student, teacher, stream(context, "rel"), options)
         loss = sum((options.weights[name] * term for name, term in terms.items()), jnp.zeros(()))
-        return Result(loss, terms, summary, {"features": [batch["image"], batch["patches"]]}, patches)
+        return Result(loss, terms, summary, {"features": [batch["image"], *theirs]}, patches)
 
 
 class DistillTask(VisionTask):
@@ -48,7 +49,8 @@ class DistillTask(VisionTask):
         super().__init__(config, config.centre if stored else None)
         splits = {"train": self.train_images, "val": self.valid_images} if stored else {}
         self._stored = {
-            name: open_features(options, config.vision, name, len(images)) for name, images in splits.items()
+            name: open_features(options, config.vision, name, len(images), options.patches)
+            for name, images in splits.items()
         }
 
     @property
@@ -69,14 +71,16 @@ class DistillTask(VisionTask):
             cls, patches = self._teacher(
                 variables["teacher"], cropped(batch["image"], self.config.mode.teacher.image_size)
             )
+        elif "patches" not in batch:
+            return {"image": view, "cls": batch["cls"]}
         else:
             cls, patches = batch["cls"], cropped(batch["patches"], self.config.vision.grid)
         return {"image": view, "cls": cls, "patches": patches}
 
     def _examples(self, images: Images, split: str) -> grain.MapDataset:
         def with_features(example: dict[str, Any]) -> dict[str, Any]:
-            cls, patches = (array[example["index"]] for array in self._stored[split])
-            return {**example, "aspect": np.float32(1), "cls": cls, "patches": patches}
+            own = (array[example["index"]] for array in self._stored[split])
+            return {**example, "aspect": np.float32(1), **dict(zip(("cls", "patches"), own, strict=False))}
 
         examples = grain.MapDataset.source(images)
         return examples.map(with_features) if self._stored else examples

@@ -1,0 +1,34 @@
+"""The public names. lazy_loader reads this file, and so do type checkers and editors."""
+
+from . import analysis as analysis
+from . import testing as testing
+from .api.analyses import analyze as analyze
+from .api.analyses import merge as merge
+from .api.comparing import compare as compare
+from .api.configs import load_config as load_config
+from .api.harness import harness_model as harness_model
+from .api.language_task import LanguageTask as LanguageTask
+from .api.resizing import grow as grow
+from .api.resizing import prune as prune
+from .api.runs import evaluate as evaluate
+from .api.runs import load as load
+from .api.runs import train as train
+from .api.sweeps import sweep as sweep
+from .core.layer import BDHLayer as BDHLayer
+from .core.memory.base import Memory as Memory
+from .core.roles import param as param
+from .errors import Error as Error
+from .language.model import BDH as BDH
+from .language.model import BDHConfig as BDHConfig
+from .language.official import from_official as from_official
+from .training.events import Sink as Sink
+from .training.gdpo import GDPOConfig as GDPOConfig
+from .training.gdpo import gdpo_advantages as gdpo_advantages
+from .training.gdpo import gdpo_loss as gdpo_loss
+from .training.optimizer import make_optimizer as make_optimizer
+from .training.optimizer import make_schedule as make_schedule
+from .training.task import Context as Context
+from .training.task import Outputs as Outputs
+from .training.task import Task as Task
+from .vision.saccade.foveation import glimpse as glimpse
+from .vision.saccade.pyramid import build_pyramid as build_pyramid

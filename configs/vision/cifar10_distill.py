@@ -1,0 +1,19 @@
+"""Distils DINOv2's summaries of CIFAR-10 into the encoder of `cifar10`, without labels, on a CPU.
+
+bdh features --config=cifar10_distill
+bdh vision --config=cifar10_distill
+"""
+
+
+def get_config():
+    return {
+        "extends": "vision/cifar10",
+        "vision": {"projection_hidden_dim": 256},
+        "mode": {
+            "type": "distill",
+            "teacher": {"type": "features", "image_size": 56, "patches": False, "features_dir": "data/cifar10-cls"},
+            "loss": {"patch_mse_weight": 0.0, "cls_mse_weight": 1.0},
+        },
+        "augment": {"min_scale": 0.8},
+        "training": {"epochs": 5},
+    }
