@@ -172,9 +172,9 @@ class ModeConfig(Options):
             raise Error("mode.cross_view needs mode.num_eyes of at least 2, and mode.resolution auto or resized")
         if self.distill_weight and self.teacher.type != "features":
             raise Error("mode.distill_weight needs mode.teacher.type=features, which `bdh features` writes")
-        if self.type == "distill" and not self.teacher.patches:
-            if self.teacher.type != "features" or self.loss.patch_mse_weight or self.loss.rel_weight:
-                raise Error("mode.teacher.patches=false needs stored features, and mode.loss without terms on patches")
+        needs_patches = self.teacher.type != "features" or self.loss.patch_mse_weight or self.loss.rel_weight
+        if self.type == "distill" and needs_patches and not self.teacher.patches:
+            raise Error("mode.teacher.patches=false needs stored features, and mode.loss without terms on patches")
         if self.batch_repeats > 1 and self.policy_updates > 1:
             raise Error("mode.batch_repeats and mode.policy_updates cannot both be above 1")
         if self.views + self.local_views < 2:

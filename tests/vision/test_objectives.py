@@ -144,10 +144,8 @@ def test_stored_features_are_the_teachers_and_follow_a_flip(teacher, capsys):
 
 
 def test_summaries_alone_are_stored_and_teach_the_same(teacher):
-    stored = [
-        "distill.json",
-        {"mode": {"teacher.type": "features", "loss.patch_mse_weight": 0, "loss.cls_mse_weight": 1}},
-    ]
+    terms = {"patch_mse_weight": 0, "rel_weight": 0, "cls_mse_weight": 1}
+    stored = ["distill.json", {"mode": {"teacher.type": "features", "loss": terms}}]
     with pytest.raises(bdh.Error, match="without terms on patches"):
         compose([*stored, {"mode.teacher.patches": False, "mode.loss.rel_weight": 1}])
 
