@@ -2,6 +2,8 @@
 
 bdh features --config=cifar10_distill
 bdh vision --config=cifar10_distill
+
+The teacher sees the images enlarged to 98 pixels. At 56 its own features would give a linear probe of only 66%.
 """
 
 
@@ -11,7 +13,7 @@ def get_config():
         "vision": {"projection_hidden_dim": 256},
         "mode": {
             "type": "distill",
-            "teacher": {"type": "features", "image_size": 56, "patches": False, "features_dir": "data/cifar10-cls"},
+            "teacher": {"type": "features", "image_size": 98, "patches": False, "features_dir": "data/cifar10-cls"},
             "loss": {"patch_mse_weight": 0.0, "cls_mse_weight": 1.0},
         },
         "augment": {"min_scale": 0.8},
