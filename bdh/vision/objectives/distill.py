@@ -33,7 +33,8 @@ class Student(nn.Module):
         projected = Projection(vision, name="projection")(jnp.concatenate(tokens, 1), mode)
         student = Features(projected[:, 0], projected[:, 1:])
         theirs = [batch["patches"]] if "patches" in batch else []
-        teacher = Features(batch["cls"], theirs[0] if theirs else jnp.zeros(()))
+        flat = theirs[0].reshape(len(patches), -1, vision.projection_dim) if theirs else jnp.zeros(())
+        teacher = Features(batch["cls"], flat)
         terms = distill_terms(student, teacher, stream(context, "rel"), options)
         loss = sum((options.weights[name] * term for name, term in terms.items()), jnp.zeros(()))
         return Result(loss, terms, summary, {"features": [batch["image"], *theirs]}, patches)
