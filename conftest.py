@@ -15,6 +15,8 @@ for name in [name for name in os.environ if name.startswith("BDH_") and "CACHE" 
     del os.environ[name]
 # The models here are tiny, so compiling costs more than running.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # halves the time to compile
 jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["BDH_CACHE_DIR"], "compiled"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
