@@ -18,6 +18,7 @@ def script(name, *flags):
     return subprocess.run(command, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.thorough
 def test_the_scripts_train_and_generate(capsys):
     Path("tiny.json").write_text(json.dumps(TINY))
     flags = [f"--config={ROOT}/configs/base.py", "-c", "tiny.json", "--config.generation.max_tokens", "20"]
@@ -48,6 +49,7 @@ def test_the_version_and_the_help(capsys):
     assert ("latex" in own, "--workdir" in own, "presets" in own) == (True, False, False)
 
 
+@pytest.mark.thorough
 def test_build_vocab_writes_the_vocabulary_and_no_run():
     script(
         "build_vocab.py", "--config.dataset.type=text", "--config.dataset.text=abba c", "--config.dataset.cache_dir=."
@@ -110,6 +112,7 @@ def test_mistakes_in_other_commands(arguments, cause, capsys):
     assert_refused(arguments.split(), cause, capsys)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has the backend")
 def test_an_absent_accelerator_names_its_extra_and_never_falls_back():
     environment = {**os.environ, "BDH_BACKEND": "CUDA"}

@@ -26,12 +26,14 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.thorough
 def test_the_example_task_learns():
     names = {"__name__": "example"}
     exec(TASK, names)
     assert names["run"].metrics["valid"]["accuracy"] > 0.9
 
 
+@pytest.mark.thorough
 def test_the_example_loss_makes_x_sparser(monkeypatch):
     names, config = {"__name__": "example"}, bdh.load_config(TINY)
     monkeypatch.setattr(bdh, "load_config", lambda *_: config, raising=False)
@@ -39,6 +41,7 @@ def test_the_example_loss_makes_x_sparser(monkeypatch):
     assert names["run"].metrics["valid"]["x_density"] < bdh.train(config).metrics["valid"]["x_density"] - 0.05
 
 
+@pytest.mark.thorough
 def test_the_layer_trains_inside_nnx():
     names = {"__name__": "example"}
     exec(NNX, names)
@@ -59,6 +62,7 @@ def test_the_tutorial_goes_from_a_variant_to_a_table(capsys):
     assert Path("curves.png").exists()
 
 
+@pytest.mark.thorough
 def test_the_new_memory_rule_goes_from_an_empty_file_to_a_comparison(capsys):
     opening = EXTENDING[: EXTENDING.index("### ")]
     assert len(opening.splitlines()) < 40
@@ -75,6 +79,7 @@ def test_the_new_memory_rule_goes_from_an_empty_file_to_a_comparison(capsys):
     assert bdh.load("runs/mine", trust_code=True).model.config.make_memory().rate == 0.3
 
 
+@pytest.mark.thorough
 def test_the_examples_chunk_activation_and_model_work():
     Path("mine.py").write_text(RULE + CHUNK + MODEL)
     names = runpy.run_path("mine.py")

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import DATA
 
 PROGRAM = """
@@ -42,6 +44,7 @@ print(json.dumps({"changed": changed, "devices": jax.device_count()}))
 """
 
 
+@pytest.mark.thorough
 def test_loading_and_using_a_run_leaves_the_process_as_it_was(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     result = subprocess.run([sys.executable, "-c", PROGRAM, DATA / "format_1"], capture_output=True, text=True)

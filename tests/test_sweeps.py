@@ -17,6 +17,8 @@ from bdh.api import runs, sweeps
 from bdh.cli import main
 from tests.helpers import DATA, TINY
 
+pytestmark = pytest.mark.thorough
+
 RATES = "--vary=optimizer.learning_rate=0.01,0.03"
 
 

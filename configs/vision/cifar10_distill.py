@@ -4,12 +4,14 @@ bdh features --config=cifar10_distill
 bdh vision --config=cifar10_distill
 
 The teacher sees the images enlarged to 98 pixels. At 56 its own features would give a linear probe of only 66%.
+It then costs more than the student, which is why only 20,000 of the training images are used.
 """
 
 
 def get_config():
     return {
         "extends": "vision/cifar10",
+        "dataset": {"max_records": 20_000},
         "vision": {"projection_hidden_dim": 256},
         "mode": {
             "type": "distill",
@@ -17,5 +19,5 @@ def get_config():
             "loss": {"patch_mse_weight": 0.0, "cls_mse_weight": 1.0},
         },
         "augment": {"min_scale": 0.8},
-        "training": {"epochs": 5},
+        "training": {"epochs": 10},
     }

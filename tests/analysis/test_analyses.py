@@ -88,6 +88,7 @@ def reference_sigma(scheme, x, y, direction=1):
     return sigma
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scheme", ["rope", "rope_alibi", "alibi", "pope"])
 def test_every_synapse_is_the_rotated_and_decayed_sum_of_outer_products(scheme):
     activity = inspected(scheme)[2]
@@ -104,6 +105,7 @@ def test_every_synapse_is_the_rotated_and_decayed_sum_of_outer_products(scheme):
         assert (mirrored[[0, 1, 16, 17]] > noticeable).all()
 
 
+@pytest.mark.thorough
 def test_a_shifted_heads_synapses_join_y_to_the_x_of_the_token_before():
     lm = untrained(shifted_heads=1)
     activity = lm.model.apply(lm.variables, lm.tokenizer.encode(SAMPLE)[None], method="inspect")[2]
@@ -191,6 +193,7 @@ def test_the_report_of_an_imported_run_is_self_contained_and_keeps_markup_as_tex
     assert "at least two tokens" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_a_trained_run_logs_density_reports_its_validation_text_and_merges():
     run = bdh.train(tiny(), "run")
     assert all(0 < line["y_density"] < line["x_density"] < 1 for line in run.history)

@@ -32,6 +32,7 @@ def parent(folder, scheme, *, neurons, seed):
     return {name: value.astype(float) for name, value in weights.items()}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("scheme", "slopes"), [("rope", [0, 0]), ("rope_alibi", [1, 0.5**0.5])])
 def test_a_merged_model_runs_both_parents_neurons_at_their_own_frequencies(scheme, slopes):
     parents = [parent("small", scheme, neurons=8, seed=0), parent("large", scheme, neurons=20, seed=1)]

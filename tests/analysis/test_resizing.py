@@ -10,6 +10,8 @@ from bdh.language.tokenizers import ByteTokenizer
 from bdh.training.run_folder import RunFolder
 from tests.helpers import TEXT, TINY, assert_close, assert_identical
 
+pytestmark = pytest.mark.thorough
+
 MODELS = {
     "rope": {"rotary_embedding": "rope_alibi"},
     "variant": {"rotary_embedding": "alibi", "memory": "delta", "decay": "learned", "share_weights": False},

@@ -38,6 +38,7 @@ def test_each_edition_of_the_presets_is_as_it_was_released(edition):
         assert differences(configs.composed([name], resumed=run).config) == values, "see bdh/api/presets.py"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", ["library", "command"])
 def test_a_released_run_resumes_by_what_started_it(how):
     shutil.copytree(DATA / "format_1" / "language", "run")

@@ -22,6 +22,8 @@ from tests.core.test_equivalence import (
 )
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.thorough
+
 ROOMY, CRAMPED = (chips.Chip("imagined", "gpu", "float32", memory) for memory in (10**10, 1))  # the second recomputes
 FLAGS = {"mask": np.random.default_rng(0).random((2, LENGTH)) < 0.8, "reset": np.eye(2, LENGTH, 10, bool)}
 

@@ -114,6 +114,7 @@ def general_result(scheme):
     return outputs_and_gradients(make(scheme, fused_kernels=False), *inputs(scheme))
 
 
+@pytest.mark.thorough
 @each_scheme
 @pytest.mark.parametrize("way", ["unrolled chunks", "scanned chunks", "token by token", "split", "general split"])
 def test_every_evaluation_gives_the_general_values_and_gradients(scheme, way):
@@ -123,6 +124,7 @@ def test_every_evaluation_gives_the_general_values_and_gradients(scheme, way):
     assert_close(result, general_result(scheme))
 
 
+@pytest.mark.thorough
 @each_scheme
 @pytest.mark.parametrize(
     "plan", [Plan(chunk=chunk, batched=batched, recompute=recompute) for chunk, batched, recompute in PLANS]
@@ -132,6 +134,7 @@ def test_the_tuned_paths_other_plans_are_the_same_function(scheme, plan, monkeyp
     assert_close(outputs_and_gradients(make(scheme), *inputs(scheme)), general_result(scheme))
 
 
+@pytest.mark.thorough
 @each_scheme
 def test_a_row_alone_gives_what_it_gives_in_a_batch(scheme):
     variables, tokens = inputs(scheme)
@@ -154,6 +157,7 @@ def test_no_token_affects_an_earlier_one(scheme, fused):
         assert not np.allclose(after[:, place], before[:, place])
 
 
+@pytest.mark.thorough
 @each_scheme
 @each_path
 def test_padding_is_skipped_and_a_reset_starts_afresh(scheme, fused):
@@ -173,6 +177,7 @@ def test_padding_is_skipped_and_a_reset_starts_afresh(scheme, fused):
             assert state.position[row] == len(documents[-1])
 
 
+@pytest.mark.thorough
 def test_gradients_agree_with_masks_and_resets():
     variables, tokens = inputs("rope_alibi")
     rng = np.random.default_rng(0)
@@ -181,6 +186,7 @@ def test_gradients_agree_with_masks_and_resets():
     assert_close(outputs_and_gradients(make("rope_alibi", block_size=3), variables, tokens, **flags), expected)
 
 
+@pytest.mark.thorough
 @each_scheme
 def test_positions_are_as_accurate_after_two_billion_tokens(scheme):
     variables, tokens = inputs(scheme)
@@ -196,6 +202,7 @@ def test_steep_decay_does_not_overflow_in_a_long_chunk():
     assert_close(applied(model)(variables, long)[0][0], reference(model.config, variables, long[0])[0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(2, 1), (1, 3), (2, 2)])
 @each_path
 def test_a_mesh_changes_nothing(shape, fused):
@@ -208,6 +215,7 @@ def test_a_mesh_changes_nothing(shape, fused):
     assert_close(result, expected)
 
 
+@pytest.mark.thorough
 @each_path
 def test_bfloat16_products_keep_float32_results_nearby(fused):
     result = outputs_and_gradients(make("rope", dtype="bfloat16", fused_kernels=fused), *inputs("rope"))
@@ -219,6 +227,7 @@ def test_bfloat16_products_keep_float32_results_nearby(fused):
         assert np.corrcoef(rounded.ravel(), exact.ravel())[0, 1] > 0.95
 
 
+@pytest.mark.thorough
 def test_the_tuned_path_needs_memory_linear_in_the_length():
     model = bdh.BDH(dataclasses.replace(make("rope").config, block_size=None, n_layer=1))
     variables, _ = inputs("rope")
@@ -230,6 +239,7 @@ def test_the_tuned_path_needs_memory_linear_in_the_length():
     assert work_space(20480) < 11 * work_space(2048)
 
 
+@pytest.mark.thorough
 def test_detached_attention_keeps_the_values_and_passes_no_gradient_back_in_time():
     variables, tokens = inputs("rope_alibi")
     plain, fused = (

@@ -114,6 +114,7 @@ def test_a_new_position_scheme_never_runs_as_another(monkeypatch):
     assert options.make_memory().scheme.keys(jnp.ones(2), rotation).tolist() == [0.5, 0.5]
 
 
+@pytest.mark.thorough
 def test_an_edit_to_the_equations_reaches_training_sampling_analysis_and_vision(monkeypatch):
     stock = equations.layer
     monkeypatch.setattr(equations, "layer", lambda *given: (out := stock(*given))._replace(v=0 * out.v + given[2]))

@@ -14,6 +14,8 @@ from tests.core.test_parts import MASK, RESET, TOKENS
 from tests.helpers import assert_close
 from tests.numpy_bdh import layer_norm
 
+pytestmark = pytest.mark.thorough
+
 
 def make(**options):
     return bdh.BDH(bdh.BDHConfig(11, 2, 8, 2, 3, 0.25, **options))

@@ -14,6 +14,8 @@ from bdh.core.stack import Plan
 from tests.helpers import assert_close
 from tests.numpy_bdh import layer_norm, rope_matrix
 
+pytestmark = pytest.mark.thorough
+
 TOKENS = np.random.default_rng(0).integers(11, size=(2, 21))
 MASK = np.random.default_rng(1).random(TOKENS.shape) < 0.75
 RESET = MASK & (np.random.default_rng(2).random(TOKENS.shape) < 0.15)

@@ -64,6 +64,7 @@ def test_a_document_that_is_too_long_is_cut_or_refused(parallel, capsys):
         rows_of(8, **parallel)
 
 
+@pytest.mark.thorough
 def test_the_validation_loss_is_that_of_each_answer_after_its_own_prompt(parallel):
     changes = {"dataset": {**parallel, "target_language": "en", "train_split_ratio": 0.8}, "training.block_size": 80}
     run, lm = bdh.train(tiny(changes), "run"), bdh.load("run")
@@ -106,6 +107,7 @@ def test_running_text_can_mark_the_ends_of_its_records():
     assert data.epoch()[0]["tokens"].tolist() == [*b"abc\n", 255, *b"ab"]
 
 
+@pytest.mark.thorough
 def test_a_fine_tuned_model_answers_and_stops():
     bdh.train(tiny({"training.max_iters": 2}), "parent")
     path = write_records([{"text": "3 dragons", "answer": "7 eggs."}] * 40)

@@ -21,6 +21,7 @@ def imported(file, *flags):
     return bdh.load("imported")
 
 
+@pytest.mark.thorough
 def test_imported_weights_generate_evaluate_fine_tune_and_export_exactly(capsys):
     safetensors.numpy.save_file(official(), "in.safetensors")
     data = ["--config.dataset.type=text", f"--config.dataset.text={TEXT}", "--config.training.block_size=32"]
@@ -49,6 +50,7 @@ def test_imported_weights_generate_evaluate_fine_tune_and_export_exactly(capsys)
     assert_identical(exported, official())
 
 
+@pytest.mark.thorough
 def test_a_char_model_makes_the_round_trip_with_its_vocabulary():
     bdh.train(tiny({"model.rotary_embedding": "rope", "training.max_iters": 1}), "run")
     assert main(["export", "--workdir=run", "--output=out.safetensors"]) == 0

@@ -23,6 +23,8 @@ from bdh.training.program import Program
 from tests.core import rules
 from tests.helpers import TEXT, TINY, TINY_VISION, assert_close, assert_identical, tiny
 
+pytestmark = pytest.mark.thorough
+
 MINE = (
     Path(rules.__file__).read_text()
     + """

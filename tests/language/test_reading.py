@@ -37,6 +37,7 @@ def nats(context, text):
     return numpy_bdh.surprise(*logits_of(context + text))[len(context) :]
 
 
+@pytest.mark.thorough
 def test_lists_of_any_lengths_score_only_their_continuations():
     pairs = [(TEXT[:size], TEXT[size : size + length]) for size in (1, 300, 7) for length in (40, 1, 256, 3)]
     scores = untrained().score([text for _, text in pairs], context=[context for context, _ in pairs])
@@ -66,6 +67,7 @@ def test_what_cannot_be_scored(arguments, message):
         untrained().score(*arguments)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shifted", [0, 1])
 def test_a_state_stands_for_its_text_any_number_of_times(shifted):
     lm, before = untrained(shifted_heads=shifted) if shifted else untrained(), TEXT[:150]

@@ -104,6 +104,7 @@ def test_a_stream_never_splits_a_character():
     assert list(map(tokenizer.decoder(), tokenizer.encode("é🐉").tolist())) == ["", "é", "", "", "", "🐉"]
 
 
+@pytest.mark.thorough
 def test_scoring_carries_the_state_through_a_long_text(lm):
     text = "Now is the winter of our discontent. " * 9
     ids = lm.tokenizer.encode(text)

@@ -21,6 +21,8 @@ from tests.helpers import DATA, TINY, assert_close, assert_identical, serving, t
 from tests.language.test_reading import CHARS, logits_of, nats, untrained
 from tests.training.stored_runs import NAMES, outputs
 
+pytestmark = pytest.mark.thorough
+
 
 def export(run, file="model.safetensors"):
     assert main(["export", f"--workdir={run}", f"--output={file}", "--format=native"]) == 0

@@ -9,6 +9,7 @@ from bdh.language.stepping import BURST, make_stepper
 from tests.helpers import assert_close
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("scheme", "rows", "skip", "dtype", "shifted"),
     [

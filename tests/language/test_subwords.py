@@ -59,6 +59,7 @@ def test_too_small_a_vocabulary_says_how_large_it_must_be():
         prepared(type="text", text=TEXT, tokenizer={"type": "subword", "vocab_size": 260})
 
 
+@pytest.mark.thorough
 def test_a_run_keeps_its_vocabulary(monkeypatch):
     changes = {"dataset": {"tokenizer": SUBWORDS, "cache_dir": "cache"}, "training.max_iters": 2}
     bdh.train(tiny(changes), "run")

@@ -89,6 +89,7 @@ def test_an_impossible_task_is_refused(changes, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.thorough
 def test_shifted_keys_learn_recall_and_only_answers_count():
     config = bdh.load_config("recall", SMALL, {"model.shifted_heads": 1})
     final, lm = bdh.train(config, "run").metrics["valid"], bdh.load("run")

@@ -14,6 +14,8 @@ from bdh.language import loss
 from tests.helpers import TEXT, TINY, assert_close, assert_identical, tiny
 from tests.training.test_loop import Signal
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize(
     "changes",

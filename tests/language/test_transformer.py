@@ -9,6 +9,8 @@ from bdh.language.architectures import ModelConfig, make_model
 from tests.helpers import assert_close, tiny
 from tests.numpy_bdh import layer_norm, rope_matrix
 
+pytestmark = pytest.mark.thorough
+
 TOKENS = np.random.default_rng(0).integers(11, size=(2, 14))
 
 

@@ -19,6 +19,8 @@ from tests.helpers import TINY, TINY_VISION, assert_close, assert_identical, tin
 from tests.training.stored_runs import CONFIGS, write_inputs
 from tests.training.test_loop import Signal
 
+pytestmark = pytest.mark.thorough
+
 
 def lines(run, name):
     return [line[name] for line in run.history if line["split"] == "train"]

@@ -20,6 +20,8 @@ from bdh.training.sinks.files import JsonLinesSink
 from tests.bucket import Bucket
 from tests.helpers import assert_identical, tiny
 
+pytestmark = pytest.mark.thorough
+
 RUN = "gs://bucket/run"
 
 

@@ -20,6 +20,8 @@ from experiments.benchmarks import faults
 from tests.helpers import assert_identical
 from tests.training.regression import Regression, Signal, saved, train
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.slow
 def test_killed_runs_resume_to_the_unbroken_result(tmp_path):

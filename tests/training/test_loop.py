@@ -44,6 +44,7 @@ def test_epochs_decide_the_steps_and_the_schedule():
     np.testing.assert_allclose([record["loss"] for record in lines(run, "train_epoch")], means)
 
 
+@pytest.mark.thorough
 def test_accumulation_and_devices_change_nothing():
     whole = train({"runtime.mesh.data": 1}, "whole")
     split = train({"runtime.mesh.data": 2, "training.grad_accum_steps": 4}, "split")
@@ -61,11 +62,13 @@ def test_a_loss_that_spans_the_batch_is_never_split():
     assert train(task=task).state.variables["seen"]["calls"] == 20
 
 
+@pytest.mark.thorough
 def test_running_op_by_op_gives_the_same_weights():
     short = {"training.max_iters": 2}
     assert_close(train({**short, "runtime.jit": False}, "eager").state.params, train(short).state.params, 1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_and_the_run_resumes_exactly(number, raised):
     changes = {"training.eval_frequency": 7, "training.checkpoint_frequency": 0, "optimizer.zclip": True}
@@ -87,6 +90,7 @@ def test_a_non_finite_step_is_skipped_counted_and_logged_as_null():
     assert run.state.variables["seen"]["calls"] == 19
 
 
+@pytest.mark.thorough
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint():
     with pytest.raises(bdh.Error, match="diverged"):
         train(task=Regression(poisoned=range(10, 20)))
@@ -140,6 +144,7 @@ def test_a_slow_sink_gets_every_event_in_order():
     assert threading.main_thread() not in sink.threads
 
 
+@pytest.mark.thorough
 def test_a_run_may_grow_and_change_free_keys_but_nothing_else(capsys):
     train({"training.max_iters": 10})
     with pytest.raises(bdh.Error, match=r"(?s)optimizer.b1 was 0.9, is 0.5; seed was 0, is 1.*training.init_from"):
@@ -154,6 +159,7 @@ def test_a_run_may_grow_and_change_free_keys_but_nothing_else(capsys):
     assert "stretches the schedule" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: bytes(len(data))])
 def test_a_damaged_checkpoint_and_a_torn_line_are_survived(damage, capsys):
     unbroken = train()

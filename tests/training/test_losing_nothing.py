@@ -21,6 +21,8 @@ from tests.helpers import DATA, TEXT, TINY, assert_identical, tiny
 from tests.language.test_text import prepared, text_of, write
 from tests.training.regression import SLOPE, Regression, lines, saved, train
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("name", ["lr[1e-3]", "a\\b", "a\udcffb", "x.__lock"])
 def test_a_name_that_checkpoints_cannot_have_is_refused_at_once(name):

@@ -16,6 +16,8 @@ from experiments.benchmarks.sharding import compiled_step, traffic
 from tests.helpers import ROOT, TINY
 from tests.training.stored_runs import CONFIGS, write_inputs
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("variant", "float16", "answers")])
 def test_every_task_lowers_for_accelerators_with_bfloat16_products(name):

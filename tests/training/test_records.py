@@ -20,6 +20,8 @@ from tests.helpers import tiny
 from tests.training.regression import Regression
 from tests.training.test_loop import Signal
 
+pytestmark = pytest.mark.thorough
+
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]

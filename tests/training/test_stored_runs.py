@@ -29,6 +29,7 @@ def test_a_stored_run_gives_the_same_outputs(name, expected):
     assert_close(outputs(name), np.array(expected[name]["outputs"]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("folder", "name"),
     [run if run[1] in ("language", "custom") else pytest.param(*run, marks=pytest.mark.slow) for run in RUNS],

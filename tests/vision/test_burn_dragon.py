@@ -102,6 +102,7 @@ def test_what_cannot_keep_its_meaning_is_refused(text, message):
         compose(files(text))
 
 
+@pytest.mark.thorough
 def test_a_file_that_copies_its_input_learns_to():
     write_photos("photos/train", count=2)
     run = bdh.train(bdh.load_config(*files(COPY), ONE_DEVICE, {"training.max_iters": 40}), "run")
@@ -117,6 +118,7 @@ def test_two_eyes_on_two_crops_train():
     assert np.all(run.state.params["encoder"]["noise"] == 0)
 
 
+@pytest.mark.thorough
 def test_the_other_eyes_samples_land_where_the_target_has_their_colour():
     eyes = {"cross_view": True, "num_eyes": 2, "mask_ratio": 0.5, "cell_size": 4, "min_overlap": 0.5}
     config = compose([*TINY_SACCADE, {"mode": eyes, "augment": {"min_scale": 0.2, "max_scale": 0.3}}])
@@ -138,6 +140,7 @@ def test_the_other_eyes_samples_land_where_the_target_has_their_colour():
         assert np.ptp(view.eyes[0].image[view.hidden[..., 0]], 0).max() == 0
 
 
+@pytest.mark.thorough
 def test_batch_repeats_average_fresh_rollouts():
     def task(repeats):
         return KINDS["vision"].make_task(compose([*TINY_SACCADE, {"mode.batch_repeats": repeats}]), None)

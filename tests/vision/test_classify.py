@@ -19,6 +19,8 @@ from bdh.vision.objectives.classify import ClassifyTask, mixing_weights
 from bdh.vision.saccade.task import SaccadeTask
 from tests.helpers import DATA, TINY_SACCADE, TINY_VISION, assert_close, assert_identical
 
+pytestmark = pytest.mark.thorough
+
 COLOURS = {"$blue_": (20, 40, 220), "green": (30, 200, 40), "red": (220, 30, 30)}
 
 

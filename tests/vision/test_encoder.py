@@ -109,6 +109,7 @@ def test_a_local_head_peaks_at_its_offset_and_the_other_heads_and_tokens_are_eve
     assert np.allclose(np.exp(bias[:2, :12, 12:]).sum(-1), 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("attention", ["row_l1", "softmax"])
 @pytest.mark.parametrize("path", [GeneralPath, TunedPath, AcceleratedPath])
 def test_every_path_weighs_attention_by_the_bias(attention, path, monkeypatch):

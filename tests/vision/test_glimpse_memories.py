@@ -18,6 +18,8 @@ from bdh.vision.saccade.task import SaccadeTask
 from bdh.vision.saccade.types import Glimpses
 from tests.helpers import TINY_SACCADE, TINY_VISION, assert_close
 
+pytestmark = pytest.mark.thorough
+
 MEMORIES = ["synapses", "features"]
 TRAINING = bdh.Context(jnp.array(0), jax.random.key(0), True, jnp.arange(2))
 

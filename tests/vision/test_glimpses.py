@@ -19,6 +19,7 @@ def look(image, center, sigma, radius, size, levels, mode, warp):
     return bdh.glimpse(bdh.build_pyramid(image, levels, mode), center, sigma, radius, size=size, warp=warp)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", range(24))
 def test_burn_dragons_glimpses(case):
     names = ("center", "sigma", "radius", "size", "levels", "pyramid", "warp")
@@ -84,6 +85,7 @@ def reference(image, center, sigma, radius, size, levels, mode, warp):
     return np.array([[pixel(i, j) for j in range(size)] for i in range(size)])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("shape", "size", "levels", "mode", "warp"),
     [
@@ -109,6 +111,7 @@ def smooth_image():
     return np.stack([np.sin(x + y), np.cos(x - 2 * y)], -1).astype(np.float32)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("mode", "warp"), [("stacked", "warped"), ("laplacian", "patched")])
 def test_gradients_agree_with_finite_differences_and_are_finite_everywhere(mode, warp):
     image, weights = smooth_image(), np.random.default_rng(0).random((5, 5, 2))
@@ -131,6 +134,7 @@ def test_gradients_agree_with_finite_differences_and_are_finite_everywhere(mode,
         assert all(np.isfinite(gradient).all() for gradient in brightness(gaze, image)[1])
 
 
+@pytest.mark.thorough
 def test_vmap_over_images_and_gazes_and_the_benchmarks_baseline_agree():
     rng = np.random.default_rng(0)
     images, centres = rng.random((2, 20, 24, 3), np.float32), rng.random((2, 3, 2), np.float32)

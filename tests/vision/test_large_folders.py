@@ -53,6 +53,7 @@ def test_at_their_own_size_there_is_room_for_the_largest(large):
     assert split[0]["mipmap"].shape == split[29]["mipmap"].shape == (2048 + 512 + 128 + 32 + 8 + 2 + 1, 3)
 
 
+@pytest.mark.thorough
 def test_it_resumes_exactly(large):
     config = bdh.load_config(TINY_VISION, large, {"training": {"shown_images": 0, "eval_frequency": 3}})
     unbroken = bdh.train(config, "unbroken")

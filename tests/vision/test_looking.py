@@ -21,6 +21,8 @@ from bdh.vision.saccade.objective import views_of
 from bdh.vision.saccade.views import WholeView, trilinear
 from tests.helpers import DATA, TINY_SACCADE, assert_close
 
+pytestmark = pytest.mark.thorough
+
 RNG = np.random.default_rng(0)
 
 

@@ -21,6 +21,8 @@ from bdh.vision.saccade.task import SaccadeTask
 from tests.helpers import TINY_SACCADE, TINY_VISION, assert_close, assert_identical, write_teacher
 from tests.training.test_loop import Signal
 
+pytestmark = pytest.mark.thorough
+
 
 def vision(changes):
     return bdh.load_config(TINY_VISION, changes)

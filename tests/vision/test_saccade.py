@@ -17,6 +17,8 @@ from bdh.vision.saccade.policy import draw_action_inputs, fixed_actions, gaussia
 from bdh.vision.saccade.task import SaccadeTask
 from tests.helpers import TINY_VISION, assert_close
 
+pytestmark = pytest.mark.thorough
+
 SACCADE = {
     "type": "saccade",
     "num_glimpses": 2,
