@@ -163,10 +163,11 @@ class VisionTask(Task):
         return transferable(stored, wanted, same_classes=list(classes) in ([], list(self.source.names)))
 
     def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        """A metric named `pixel_mse…` is reported as `psnr…`."""
+        """A metric named `pixel_mse…` is reported as `psnr…`. Numbered ones come in their numbers' order."""
+        names = sorted(means, key=lambda name: (name.rstrip("0123456789"), len(name), name))
         return {
-            name.replace("pixel_mse", "psnr"): psnr(value) if "pixel_mse" in name else value
-            for name, value in means.items()
+            name.replace("pixel_mse", "psnr"): psnr(means[name]) if "pixel_mse" in name else means[name]
+            for name in names
         }
 
     def train_data(self) -> grain.MapDataset:

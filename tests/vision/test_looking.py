@@ -1,5 +1,6 @@
 """Glimpses of pictures at their own resolution, `model.look`, and its drawings."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -14,10 +15,13 @@ from PIL import Image
 import bdh
 from bdh.api.configs import compose
 from bdh.cli import main
+from bdh.training.sinks.files import encode
 from bdh.vision import augment
 from bdh.vision.data.decoding import OwnSize
+from bdh.vision.saccade import drawing
 from bdh.vision.saccade import task as saccade_task
 from bdh.vision.saccade.objective import views_of
+from bdh.vision.saccade.types import Look
 from bdh.vision.saccade.views import WholeView, trilinear
 from tests.helpers import DATA, TINY_SACCADE, assert_close
 
@@ -143,6 +147,26 @@ def test_the_command_draws_a_picture_or_an_animation(_saccade_run, capsys):
     }.items():
         assert main(["look", *flags]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_a_long_animation_keeps_every_fixation_in_its_eyes_colour():
+    rng, places = np.random.default_rng(0), (np.arange(24) % 6 + 0.5, np.arange(24) // 6 + 0.5)
+    centers = np.stack(places, -1)[:, None] / 6
+    look = Look(centers, np.zeros((24, 1)), rng.random((24, 1, 8, 8, 3)), None, None)
+    columns = drawing.moments(Image.new("RGB", (60, 60)), (0, 0, 60, 60), look, ())
+    _, data = encode(np.stack([drawing.sheet([column]) for column in columns]))
+    with Image.open(io.BytesIO(data)) as animation:
+        for frame in (0, 7, 23):
+            animation.seek(frame)
+            gaze = np.asarray(animation.convert("RGB"), int)[18:168, 112:262]
+            below = gaze[(25 * places[1] + 4).astype(int), (25 * places[0]).astype(int)]  # each dot's number
+            assert list(np.abs(below - [255, 210, 31]).max(-1) < 60) == list(np.arange(24) <= frame)
+
+
+def test_metrics_by_glimpse_come_in_the_glimpses_order():
+    means = dict.fromkeys(["loss", "pixel_mse_after_1", "pixel_mse_after_10", "pixel_mse_after_2"], 0.01)
+    reported = saccade_task.SaccadeTask(compose(TINY_SACCADE)).summarize(means)
+    assert list(reported) == ["loss", "psnr_after_1", "psnr_after_2", "psnr_after_10"]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from bdh.training.events import End, Item, Record, Sink, Start
 from bdh.training.task import Artifact
 
 _FRAME_MILLISECONDS = 700
+_PALETTE_PIXELS = 200_000  # that a GIF's palette is chosen from; all of a long animation's would take minutes
 
 
 class LogSink(Sink):
@@ -46,7 +47,10 @@ def encode(value: Artifact) -> tuple[str, bytes]:
         return "png", data.getvalue()
     frames = pixels(value)
     # One palette for all frames, chosen by coverage: the default gives small bright things the wrong colour.
-    palette = Image.fromarray(np.concatenate(frames)).quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
+    colours = frames.reshape(1, -1, frames.shape[-1])
+    if colours.shape[1] > _PALETTE_PIXELS:
+        colours = colours[:, np.random.default_rng(0).integers(colours.shape[1], size=_PALETTE_PIXELS)]
+    palette = Image.fromarray(colours).quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
     first, *rest = (Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(data, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
     return "gif", data.getvalue()

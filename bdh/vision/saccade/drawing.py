@@ -1,7 +1,8 @@
 """Pictures of a gaze: labelled rows for the fixations, the glimpses, the reconstruction and the class."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,19 +45,23 @@ def _enlarged(pixels: Float[np.ndarray, "h w C"], size: tuple[int, int]) -> Imag
 
 
 def _with_fixations(
-    picture: Image.Image, centers: Float[np.ndarray, "K E 2"], sigmas: Float[np.ndarray, " E"]
-) -> Image.Image:
-    """Each eye's numbered path so far, and a ring at its last sigma."""
-    picture, dot = picture.copy(), 6 * _SMOOTHING
-    pen = ImageDraw.Draw(picture)
-    for eye, path in enumerate(np.nan_to_num(centers.swapaxes(0, 1)) * picture.size):
-        colour, radius = _EYE_COLOURS[eye % len(_EYE_COLOURS)], np.nan_to_num(sigmas[eye]) * min(picture.size)
-        pen.line(path.ravel().tolist(), colour, _SMOOTHING)
-        pen.ellipse([*(path[-1] - radius), *(path[-1] + radius)], None, colour, 2 * _SMOOTHING)
-        for number, point in enumerate(path, 1):
+    picture: Image.Image, centers: Float[np.ndarray, "K E 2"], sigmas: Float[np.ndarray, "K E"]
+) -> Iterator[Image.Image]:
+    """After each glimpse: each eye's numbered path so far, and a ring at its sigma."""
+    lines, dots, dot = picture.copy(), Image.new("RGBA", picture.size), 6 * _SMOOTHING
+    points, radii = np.nan_to_num(centers) * picture.size, np.nan_to_num(sigmas) * min(picture.size)
+    for index in range(len(points)):
+        eyes = list(zip(itertools.cycle(_EYE_COLOURS), points[max(index - 1, 0)], points[index], radii[index]))
+        for colour, before, point, _ in eyes:
+            ImageDraw.Draw(lines).line([*before, *point], colour, _SMOOTHING)
+            pen = ImageDraw.Draw(dots)
             pen.ellipse([*(point - dot), *(point + dot)], colour, "black", _SMOOTHING // 2)
-            pen.text(tuple(point), str(number), "black", _font(9 * _SMOOTHING), "mm")
-    return picture.reduce(_SMOOTHING)
+            pen.text(tuple(point), str(index + 1), "black", _font(9 * _SMOOTHING), "mm")
+        frame = lines.copy()
+        for colour, _, point, radius in eyes:
+            ImageDraw.Draw(frame).ellipse([*(point - radius), *(point + radius)], None, colour, 2 * _SMOOTHING)
+        frame.paste(dots, mask=dots)
+        yield frame.reduce(_SMOOTHING)
 
 
 def moments(picture: Image.Image, box: Box, look: Look, classes: Sequence[str]) -> list[Moment]:
@@ -66,8 +71,8 @@ def moments(picture: Image.Image, box: Box, look: Look, classes: Sequence[str]) 
     large = picture.resize(size, Image.Resampling.NEAREST if size > picture.size else Image.Resampling.BICUBIC)
     large = large.convert("RGB")
     columns = []
-    for index, seen in enumerate(glimpses):
-        cells, verdict = {"gaze": _with_fixations(large, centers[: index + 1], sigmas[index])}, None
+    for index, (seen, gaze) in enumerate(zip(glimpses, _with_fixations(large, centers, sigmas), strict=True)):
+        cells, verdict = {"gaze": gaze}, None
         for eye, pixels in enumerate(seen, 1):
             cells["glimpse" if len(seen) == 1 else f"eye {eye}"] = _enlarged(pixels, (_SIDE, _SIDE))
         if reconstructions is not None:
