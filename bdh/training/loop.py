@@ -21,6 +21,7 @@ from bdh.training.profiling import Profiler
 from bdh.training.program import Program
 from bdh.training.signals import Stopped, StopRequest
 from bdh.training.step import Metrics, TrainState
+from bdh.training.stopwatch import Stopwatch
 from bdh.training.task import Variables
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Loop:
     checkpointer: Checkpointer
     stop: StopRequest
     profiler: Profiler
+    stopwatch: Stopwatch
     waited: float = 0.0  # seconds spent waiting for batches
 
     def __post_init__(self) -> None:
@@ -118,9 +120,12 @@ class Loop:
         return min([self.program.steps_per_dispatch, *until])
 
     def _dispatch(self, group: list[batches.Share]) -> None:
-        compiles = self.progress.step == self._first_step and not self.program.mesh.is_multi_process
-        with self.stop.with_nothing_to_save() if compiles else contextlib.nullcontext():
+        compiles, alone = self.progress.step == self._first_step, not self.program.mesh.is_multi_process
+        if not compiles:
+            self.stopwatch.start()
+        with self.stop.with_nothing_to_save() if compiles and alone else contextlib.nullcontext():
             self.state, by_step = self.program.dispatch(self.state, group)
+        self.stopwatch.start()
         progress, steps_per_epoch = self.progress, self.program.steps_per_epoch
         for metrics in by_step:
             epoch, index = divmod(progress.step, steps_per_epoch)
@@ -133,7 +138,9 @@ class Loop:
 
     def _await_steps(self, leave: int = 0) -> None:
         while len(self._in_flight) > leave:
-            if max(int(metrics["streak"]) for metrics in self._in_flight.popleft()) >= DIVERGED_AFTER:
+            streaks = [int(metrics["streak"]) for metrics in self._in_flight.popleft()]
+            self.stopwatch.lap(len(streaks))
+            if max(streaks) >= DIVERGED_AFTER:
                 raise Error(
                     f"training diverged: the loss or its gradient was non-finite {DIVERGED_AFTER} steps in a row, "
                     f"by step {self.progress.step}; no such step reached the weights or a checkpoint\n"
@@ -179,6 +186,7 @@ class Loop:
     def _validate(self) -> None:
         """The last validation covers the whole split. The best is always chosen on the same examples."""
         self._await_steps()
+        self.stopwatch.pause()
         progress, most = self.progress, self._options.eval_batches
         examples = self.program.task.valid_data()
         available = 0 if examples is None else len(examples)

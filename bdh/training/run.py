@@ -32,6 +32,7 @@ from bdh.training.sinks.costs import CostsSink
 from bdh.training.sinks.files import ArtifactSink, JsonLinesSink, TensorBoardSink
 from bdh.training.sinks.plots import CurvesSink
 from bdh.training.step import TrainState
+from bdh.training.stopwatch import Stopwatch
 from bdh.training.task import Variables
 
 logger = logging.getLogger(__name__)
@@ -92,12 +93,13 @@ def train(
         if hosts.anyone(not (home.path / "run.json").exists()):
             raise Error(f"not every process sees {home.path}; choose a --workdir on a shared file system or a bucket")
 
-        everyone = [*_standard_sinks(home, program, progress.step), *sinks] if hosts.is_leader() else []
+        stopwatch = Stopwatch()
+        everyone = [*_standard_sinks(home, program, progress.step, stopwatch), *sinks] if hosts.is_leader() else []
         processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
         description = f"{runtime.describe(program.mesh)}, {detail}, {program.parameter_count:,} parameters"
         start = Start(f"{description}; run folder {home.path}", progress.step, program.total_steps, task.unit)
         profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, program.total_steps)
-        state = _supervise(program, state, progress, checkpointer, processor, profiler, start)
+        state = _supervise(program, state, progress, checkpointer, processor, profiler, stopwatch, start)
 
         def records() -> list[Record]:
             return list(home.history() if history else {each["split"]: each for each in home.history()}.values())
@@ -115,13 +117,13 @@ def _kept_before(folder: RunFolder, options: TrainingConfig) -> list[int]:
     return [step for step in steps if step in latest or (every and step % every == 0)]
 
 
-def _standard_sinks(folder: RunFolder, program: Program, step: int) -> list[Sink]:
+def _standard_sinks(folder: RunFolder, program: Program, step: int, stopwatch: Stopwatch) -> list[Sink]:
     project, more = program.config.training.wandb_project, list[Sink]()
     if step < program.total_steps:
-        more.append(CostsSink(folder.costs, program.step_costs(), folder.last_line(folder.costs)))
+        more.append(CostsSink(folder.costs, program.step_costs(), folder.last_line(folder.costs), stopwatch))
         more += [wandb.WandbSink(project, folder, to_dict(program.config))] if project else []
     return [
-        ProgressSink(),
+        ProgressSink(stopwatch),
         JsonLinesSink(folder.metrics),
         ArtifactSink(folder.path / "samples"),
         TensorBoardSink(folder.path),
@@ -138,6 +140,7 @@ def _supervise(
     checkpointer: Checkpointer,
     processor: Processor,
     profiler: Profiler,
+    stopwatch: Stopwatch,
     start: Start,
 ) -> TrainState:
     """Runs the loop, and however it ends, lands the last checkpoint and closes the sinks."""
@@ -148,7 +151,7 @@ def _supervise(
             sink if type(sink) is JsonLinesSink else Guarded(sink, stop.fail) for sink in processor.sinks
         ]
         events = BackgroundProcessor(processor)
-        loop = Loop(program, state, progress, events, checkpointer, stop, profiler)
+        loop = Loop(program, state, progress, events, checkpointer, stop, profiler, stopwatch)
         cleanup.callback(lambda: events.close(End(progress.step, reason, loop.waited / (time.monotonic() - began))))
         cleanup.callback(checkpointer.wait)
         cleanup.callback(profiler.stop)
@@ -189,7 +192,7 @@ def _notice_stretch(program: Program, folder: RunFolder) -> None:
 
 def evaluate(program: Program, variables: Variables, step: int) -> Record:
     """The task's metrics over its whole validation split."""
-    processor = Processor([ProgressSink()] if hosts.is_leader() else [], summarize=program.task.summarize)
+    processor = Processor([ProgressSink(Stopwatch())] if hosts.is_leader() else [], summarize=program.task.summarize)
     processor.emit(Start(runtime.describe(program.mesh), step, step, program.task.unit))
     try:
         with program.explaining_memory():

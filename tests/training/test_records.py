@@ -3,21 +3,21 @@
 import gzip
 import importlib.metadata
 import json
+import re
 import signal
 import subprocess
+import types
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from etils import epath
 
 import bdh
-from bdh.training import costs
-from bdh.training.events import End, Item, Start
-from bdh.training.sinks import costs as costs_sink
+from bdh.training import costs, stopwatch
+from bdh.training.program import Program
 from tests.helpers import tiny
-from tests.training.regression import Regression
+from tests.training.regression import Regression, train
 from tests.training.test_loop import Signal
 
 pytestmark = pytest.mark.thorough
@@ -64,20 +64,27 @@ def test_convolutions_count():
     assert costs.cost_of(traced.jaxpr).flops == 2 * (2 * 5 * 4 * 4) * (3 * 2 * 2)
 
 
-def test_seconds_leave_out_compiling_and_validation(monkeypatch):
-    sink = costs_sink.CostsSink(epath.Path("costs.jsonl"), {}, {"step": 10, "seconds": 7.0})
-    sink.on_start(Start("", 10, 14, ""))
-    for split, step, moment in [
-        ("train", 11, 90),
-        ("train", 12, 92),
-        ("valid", 12, 150),
-        ("train", 13, 170),
-        ("train", 14, 172),
-    ]:
-        monkeypatch.setattr(costs_sink.time, "monotonic", lambda moment=moment: moment)
-        sink.on_item(Item(split, step, 1, 1, 1, {}))
-    sink.on_end(End(14, "finished"))
-    assert lines("costs.jsonl") == [{"step": 14, "seconds": 7 + 4 * 2}]
+@pytest.mark.parametrize("together", [1, 4])
+def test_seconds_and_speed_are_those_of_the_steps_alone_however_they_are_dispatched(together, monkeypatch, capsys):
+    """On a made-up clock, compiling takes 100 s, a batch of validation 50 s, and a step 2 s once it is awaited."""
+    spans, dispatch, validate = [], Program.dispatch, Program.validate
+
+    class Awaited(dict):
+        def __getitem__(self, name):
+            spans.append(2)
+            return super().__getitem__(name)
+
+    def slow_dispatch(*arguments):
+        spans.append(0 if spans else 100)
+        state, by_step = dispatch(*arguments)
+        return state, [Awaited(metrics) for metrics in by_step]
+
+    monkeypatch.setattr(Program, "dispatch", slow_dispatch)
+    monkeypatch.setattr(Program, "validate", lambda *arguments: spans.append(50) or validate(*arguments))
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(monotonic=lambda: sum(spans)))
+    train({"runtime.steps_per_dispatch": together})
+    assert lines("run/costs.jsonl")[-1]["seconds"] == 20 * 2
+    assert set(re.findall(r"(\S+) \w+/s", capsys.readouterr().err)) == {"4"}  # examples, in batches of 8
 
 
 def test_a_profile_holds_the_chosen_steps(capsys):

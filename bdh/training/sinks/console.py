@@ -1,6 +1,5 @@
 """Progress on standard error, and the closing summary on standard output."""
 
-import collections
 import datetime
 import time
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bdh.training.events import End, Item, Record, Sink, Start
+from bdh.training.stopwatch import Stopwatch
 from bdh.training.task import Artifact
 
 _LABELS = ("step", "split", "epoch")
@@ -33,9 +33,8 @@ def _console(stderr: bool) -> Console:
 class ProgressSink(Sink):
     """A bar with an ETA on a terminal or in a notebook, and plain lines elsewhere."""
 
-    def __init__(self) -> None:
-        self._console = _console(stderr=True)
-        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=200)  # (time, count)
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._console, self._stopwatch = _console(stderr=True), stopwatch
         self._last_line = time.monotonic()
         self._status = ""
         self._bar = rich.progress.Progress(
@@ -72,13 +71,10 @@ class ProgressSink(Sink):
             self._say(self._status)
 
     def _training_status(self, event: Item) -> str:
-        self._recent.append((time.monotonic(), float(event.metrics["count"])))
-        total = self._start.total_steps
+        total, pace = self._start.total_steps, self._stopwatch.recent_pace
         status = f"step {event.step}/{total}  epoch {event.epoch}  loss {event.metrics['loss']:.4f}"
-        elapsed = self._recent[-1][0] - self._recent[0][0]
-        if elapsed <= 0:
+        if not pace:
             return status
-        pace = elapsed / (len(self._recent) - 1)
         speed = event.metrics["count"] / pace
         return f"{status}  {speed:,.0f} {self._start.unit}/s  ETA {_clock(pace * (total - event.step))}"
 
