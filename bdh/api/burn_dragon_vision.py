@@ -15,6 +15,8 @@ from bdh.logs import log_once
 
 _TEACHERS = {"vits": "small", "vitb": "base", "vitl": "large"}
 _GAZE_CODES = {"pope": "polar", "sinusoidal": "cartesian", "learned": "cartesian"}
+# A young layer's gradient grows by about a sixth in each round, and its norm overflows float32 after some 250.
+_MOST_UNCUT_ROUNDS, _ROUNDS_BETWEEN_CUTS = 128, 24
 
 
 def translated(sources: Sequence[Source]) -> list[Source]:
@@ -163,6 +165,7 @@ def _saccade(values: Layer) -> None:
             "training.rollout_backprop_steps must cover all glimpses here; mode.tbptt.step_count cuts gradients"
         )
     values |= {"mode.num_glimpses": most, "mode.min_glimpses": least if least != most else None}
+    _cut_long_rollouts(values)
     values |= dict.fromkeys(
         ("mode.glimpse_size", "mode.glimpse_patch_size", "mode.cell_size"), values["vision.patch_size"]
     )
@@ -175,3 +178,16 @@ def _saccade(values: Layer) -> None:
         for key in [key for key in values if key.startswith("mode.policy.gdpo.hard_")]:
             del values[key]
         values |= {"mode.hard_reward": "total", "mode.gdpo.hard_weight": 0.0, "mode.gdpo.hard_gate.type": "off"}
+
+
+def _cut_long_rollouts(values: Layer) -> None:
+    each = values["mode.inner_steps"] + values["mode.cross_eye_steps"]
+    rounds = each * values["mode.num_glimpses"]
+    if rounds > _MOST_UNCUT_ROUNDS and not values.get("mode.tbptt.step_count"):
+        values.pop("mode.tbptt.step_count", None)
+        every = values.setdefault("mode.backprop_glimpses", max(1, _ROUNDS_BETWEEN_CUTS // each))
+        log_once(
+            f"A gradient through {rounds} rounds of the layer can overflow, "
+            f"so mode.backprop_glimpses defaults to {every} for these files",
+            logging.INFO,
+        )

@@ -80,6 +80,15 @@ def test_a_saccade_files_steps_are_glimpses_and_only_mhc_is_a_warning(capsys):
     assert compose(layers[1:]) == compose(layers)  # the base is found
 
 
+def test_gradients_are_cut_in_a_rollout_of_hundreds_of_rounds_unless_the_user_chooses(capsys):
+    long = "training.rollout_max_steps = 64\nvision.cross_eye_steps = 8\nmode = {inner_steps = 3, tbptt.step_count = 0}"
+    assert compose(files(EYES)).mode.backprop_glimpses == 0
+    assert compose(files(EYES, long)).mode.backprop_glimpses == 2
+    assert "through 704 rounds" in capsys.readouterr().err
+    assert compose(files(EYES, long, "mode.tbptt.step_count = 5")).mode.backprop_glimpses == 5
+    assert compose([*files(EYES, long), {"mode.backprop_glimpses": 0}]).mode.backprop_glimpses == 0
+
+
 def test_its_views_count_only_without_global_and_local_ones():
     lejepa = "[mode]\ntype = 'lejepa'\nviews = 5\n"
     assert compose(files(lejepa)).mode.views == 5
