@@ -1,4 +1,4 @@
-"""LeJEPA on CIFAR-10 with the encoder of `cifar10`, whose local heads give the rounds something to add. On a CPU.
+"""LeJEPA on CIFAR-10 with the encoder of `cifar10`, on a CPU.
 
 bdh vision --config=cifar10_lejepa
 """

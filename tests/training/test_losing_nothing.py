@@ -215,6 +215,13 @@ def test_an_absurd_size_is_refused(changes, message):
     assert not Path("run").exists()
 
 
+def test_the_metrics_of_a_long_gaze_share_a_panel():
+    by_glimpse = [{f"psnr_after_{k}": step * k for k in (10, 2, 1)} for step in (1, 2)]
+    history = [{"step": 1 + i, "split": "valid", "loss": 1.0, **each} for i, each in enumerate(by_glimpse)]
+    _, axes = plots.plot_curves(history).axes
+    assert (axes.get_title(), axes.lines[0].get_xydata().tolist()) == ("psnr after k", [[1, 2], [2, 4], [10, 20]])
+
+
 def test_curves_keep_text_as_text_and_few_points():
     history = ({"step": step, "split": "train", "loss": SLOPE[0], "cost in $\\frac$": 1} for step in range(30_000))
     sink = plots.CurvesSink(epath.Path("curves.png"), history)

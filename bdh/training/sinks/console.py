@@ -36,7 +36,7 @@ class ProgressSink(Sink):
     def __init__(self, stopwatch: Stopwatch) -> None:
         self._console, self._stopwatch = _console(stderr=True), stopwatch
         self._last_line = time.monotonic()
-        self._status = ""
+        self._status = self._said = ""
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(20),
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -48,8 +48,9 @@ class ProgressSink(Sink):
         )
 
     def _say(self, line: str) -> None:
-        self._console.print(line, soft_wrap=True)
-        self._last_line = time.monotonic()
+        if line != self._said:  # a slow step that is also logged
+            self._console.print(line, soft_wrap=True)
+        self._said, self._last_line = line, time.monotonic()
 
     def on_start(self, event: Start) -> None:
         self._start = event

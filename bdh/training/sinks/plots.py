@@ -3,6 +3,7 @@
 import collections
 import io
 import math
+import re
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _SPLITS = {"train": ("", 1.0), "valid": ("o", 1.5)}  # marker and line width
 _NOT_DRAWN = ("step", "split", "epoch", "skipped", "perplexity", "bits_per_byte")  # labels, or the loss again
+_SERIES = re.compile(r"(.+_after)_(\d+)")  # such as psnr_after_3, of which a long gaze has dozens
 _REDRAW_SECONDS = 300
 _COLUMNS = 3
 _MOST_POINTS = 5000  # that a run in training keeps of a split
@@ -44,7 +46,8 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
         history: a run's `history`, which is the lines of its metrics.jsonl.
 
     Returns:
-        A matplotlib figure with a panel for each metric, the loss first.
+        A matplotlib figure with a panel for each metric, the loss first. Metrics such as `psnr_after_1`,
+        `psnr_after_2`, … share one, which has their latest values.
 
     Example:
         >>> history = [{"step": step, "split": "train", "loss": 1 / step, "grad_norm": 0.5} for step in (1, 2, 3)]
@@ -52,22 +55,30 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
         ['loss', 'grad norm']
     """
     records = [record for record in history if record["split"] in _SPLITS]
-    names = list(dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)]))
+    drawn = dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)])
+    names = list(dict.fromkeys(f"{match[1]}_k" if (match := _SERIES.fullmatch(name)) else name for name in drawn))
     columns = min(len(names), _COLUMNS)
     rows = math.ceil(len(names) / columns)
     figure = new_figure(4 * columns, 2.8 * rows)
     for index, name in enumerate(names):
-        axes = figure.add_subplot(rows, columns, index + 1, xlabel="step")
+        axes = figure.add_subplot(rows, columns, index + 1, xlabel="step" if name in drawn else "k")
         axes.set_title(name.replace("_", " "), parse_math=False)
         for colour, (split, (marker, width)) in enumerate(_SPLITS.items()):
-            points = [(r["step"], r[name]) for r in records if r["split"] == split and r.get(name) is not None]
-            if points:
+            own = [record for record in records if record["split"] == split]
+            pairs = [(record["step"], record.get(name)) for record in own] if name in drawn else _series(own, name)
+            if points := [(place, value) for place, value in pairs if value is not None]:
                 steps, values = zip(*points, strict=True)
                 axes.plot(steps, values, color=f"C{colour}", label=split, marker=marker, markersize=3, linewidth=width)
         axes.grid(alpha=0.3)
         if index == 0 and axes.lines:
             axes.legend()
     return figure
+
+
+def _series(records: Sequence[Record], name: str) -> list[tuple[int, float | None]]:
+    """The latest record's values of `name`, which ends in k, for each k."""
+    matches = [_SERIES.fullmatch(each) for record in records[-1:] for each in record]
+    return sorted((int(match[2]), records[-1][match[0]]) for match in matches if match and f"{match[1]}_k" == name)
 
 
 class CurvesSink(Sink):
