@@ -77,7 +77,8 @@ class ProgressSink(Sink):
         if not pace:
             return status
         speed = event.metrics["count"] / pace
-        return f"{status}  {speed:,.0f} {self._start.unit}/s  ETA {_clock(pace * (total - event.step))}"
+        shown = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+        return f"{status}  {shown} {self._start.unit}/s  ETA {_clock(pace * (total - event.step))}"
 
     def on_record(self, record: Record) -> None:
         if record["split"] == "valid":
