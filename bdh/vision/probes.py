@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 
 from bdh.training.task import Variables
@@ -36,6 +37,9 @@ def ridge_accuracy(train: Labelled, valid: Labelled) -> float:
     scikit-learn's would hold an array of images × classes, which for ImageNet is 10 GB.
     """
     x, x_valid = _standardized(train, valid)
+    if x.shape[1] > len(x):  # as with pixels: the weights lie in the span of the images, so solve there
+        basis, coordinates = scipy.linalg.qr(x.T, mode="economic")
+        x, x_valid = coordinates.T, x_valid @ basis
     prior, held = np.bincount(train.labels) / len(x), np.random.RandomState(0).permutation(len(x)) % 5 == 0
 
     def moments(x: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.linear_model import RidgeClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import bdh
 from bdh.analysis import vision_activity, vision_report
@@ -139,6 +142,20 @@ def test_the_probe_holds_no_array_of_images_by_classes():
     tracemalloc.stop()
     assert accuracy > 0.99
     assert peak < 40_000 * 2000 * 4 / 3
+
+
+def test_the_probe_on_few_wide_images_is_ridge_regression_without_an_array_of_pixels_by_pixels():
+    rng, labels = np.random.default_rng(0), np.arange(460) % 4
+    pixels = (0.07 * rng.standard_normal((4, 4000))[labels] + rng.standard_normal((460, 4000))).astype(np.float32)
+    train, valid = probes.Labelled(pixels[:60], labels[:60]), probes.Labelled(pixels[60:], labels[60:])
+    tracemalloc.start()
+    accuracy, (_, peak) = probes.ridge_accuracy(train, valid), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    # The penalties on offer are all small beside 4,000 standardized pixels, so any of them gives this score.
+    expected = make_pipeline(StandardScaler(), RidgeClassifier(alpha=1.0)).fit(*train).score(*valid)
+    assert 0.4 < expected < 0.9
+    assert accuracy == pytest.approx(expected, abs=0.005)
+    assert peak < 4000 * 4000 * 4 / 2
 
 
 def test_the_reports_attention_and_strongest_patches_follow_the_equations(trained):
