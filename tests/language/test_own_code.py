@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import linecache
 import shutil
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from bdh.config.capture import capture
 from bdh.training.program import Program
 from tests.core import rules
 from tests.helpers import TEXT, TINY, TINY_VISION, assert_close, assert_identical, tiny
+from tests.training.stored_parts import in_a_cell
 
 pytestmark = pytest.mark.thorough
 
@@ -206,15 +206,6 @@ def test_the_vision_encoder_takes_an_activation_of_your_own():
     Path("mine.py").unlink()
     model, images = bdh.load("run", trust_code=True), np.random.default_rng(0).random((2, 16, 16, 3))
     assert_close(model.embed(images, steps=1, patches=True), model.embed(images, steps=0, patches=True))
-
-
-def in_a_cell(source, with_lines=True):
-    """Runs code as a notebook's kernel does: without a file, and with its lines in the cache alone."""
-    names, filename = {"__name__": "__main__"}, f"<cell-{hash((source, with_lines))}>"
-    if with_lines:
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    exec(compile(source, filename, "exec"), names)
-    return names
 
 
 CELL = """

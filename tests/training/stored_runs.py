@@ -15,8 +15,10 @@ import numpy as np
 from PIL import Image
 
 import bdh
+from bdh.cli import main
 from tests.helpers import TINY, TINY_VISION, write_teacher
 from tests.training.regression import Regression
+from tests.training.stored_parts import SOURCE, Sparse, Summer, Summing, in_a_cell
 
 _SHORT = {
     "training": {"max_iters": 2, "batch_size": 4, "log_frequency": 1, "eval_frequency": 0},
@@ -56,7 +58,20 @@ _LATER = {
     "features": [*_VISION, {"mode": {**_EYES, "memory": "features"}}],
 }
 CONFIGS |= _LATER
-FOLDERS = {"format_1": NAMES, "format_1_later": list(_LATER)}
+
+_CARRIED = [TINY, _SHORT, {"model.n_layer": 2, "training.carry_state": True}]
+_IN_A_FILE = {"memory": "mine.py:Gated", "memory_options.floor": 0.5, "activation": "mine.py:raised"}
+_OWN = {
+    "file": [*_CARRIED, {"model": {**_IN_A_FILE, "type": "mine.py:Hooked"}}],
+    "notebook": [*_CARRIED, {"model.share_weights": False}],
+    "pickle": _CARRIED,
+    "vision_file": [*_VISION, {"vision": {"activation": "mine.py:raised", "steps": 2}}],
+    "subclass": [*_CARRIED, {"task.weight": 0.5, "model": {"rotary_embedding": "rope_alibi", "shifted_heads": 1}}],
+    "task": [_SHORT, {"task": {"type": "mine", "depth": 3}}],
+    "learned": [*_CARRIED, {"model.decay": "learned", "optimizer.lr_schedule": {"initial_lr": 0.02}}],
+}
+EXPORTS = {f"{name}.safetensors": name for name in ("file", "pickle", "vision_file")}
+FOLDERS = {"format_1": NAMES, "format_1_later": list(_LATER), "format_1_code": list(_OWN)}
 
 
 def write_inputs():
@@ -70,29 +85,40 @@ def write_inputs():
 
 
 def outputs(place, name=None):
-    opened = bdh.load(place)
-    if (name or place) == "custom":
+    opened, name = bdh.load(place, trust_code=True), name or place
+    if name == "custom":
         return np.asarray(opened.variables["params"]["w"])
+    if name == "task":
+        return np.asarray(Summer().apply(opened.variables, np.tri(5, dtype=int)))
     return opened.score("7 dragons hatch").losses if hasattr(opened, "score") else opened.embed("images/val/a/6.png")
 
 
 def _train(name, config, workdir):
-    return bdh.train(config, workdir, task=Regression() if name == "custom" else None)
+    tasks = {"custom": Regression, "task": Summing, "subclass": lambda: Sparse(config)}
+    return bdh.train(config, workdir, task=tasks[name]() if name in tasks else None, trust_code=True)
 
 
 def resumed_losses(name, workdir):
     """The losses of two more steps."""
-    run = _train(name, bdh.load_config(f"{workdir}/config.json", {"training.max_iters": 4}), workdir)
+    run = _train(name, bdh.load_config(f"{workdir}/config.json", {"training.max_iters": 4}, trust_code=True), workdir)
     return np.array([line["loss"] for line in run.history if line["split"] == "train"])
+
+
+def _from_python(name):
+    if name not in ("notebook", "pickle"):
+        return {}
+    cell = in_a_cell(SOURCE, with_lines=name == "notebook")
+    return {"model": {"memory": cell["Gated"], "activation": cell["raised"], "type": cell["Hooked"]}}
 
 
 if __name__ == "__main__":
     os.makedirs(sys.argv[1])
     os.chdir(sys.argv[1])
     write_inputs()
+    Path("mine.py").write_text(SOURCE)
     expected = {}
-    for name in sys.argv[2:] or [*CONFIGS, "custom"]:
-        _train(name, bdh.load_config(*CONFIGS.get(name, [_SHORT])), name)
+    for name in sys.argv[2:] or [*CONFIGS, *_OWN, "custom"]:
+        _train(name, bdh.load_config(*(CONFIGS | _OWN).get(name, [_SHORT]), _from_python(name)), name)
         for extra in [*Path(name).glob("events.*"), Path(name, "curves.png"), Path(name, ".lock")]:
             extra.unlink(missing_ok=True)
         for marker in Path(name).glob("checkpoints/*/commit_success.txt"):  # it names the folder it was written to
@@ -101,6 +127,9 @@ if __name__ == "__main__":
         losses = resumed_losses(name, shutil.copytree(name, "copy"))
         shutil.rmtree("copy")
         expected[name] = {"outputs": outputs(name).tolist(), "losses": losses.tolist()}
-    if "distill" not in expected:
-        shutil.rmtree("teacher")
+        if (file := f"{name}.safetensors") in EXPORTS:
+            main(["export", f"--workdir={name}", "--format=native", f"--output={file}"])
+    for needed_by, name in {"distill": "teacher", "answers": "answers.jsonl", None: "mine.py"}.items():
+        if needed_by not in expected:
+            (shutil.rmtree if os.path.isdir(name) else os.remove)(name)
     Path("expected.json").write_text(json.dumps(expected) + "\n")

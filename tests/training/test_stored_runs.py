@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,15 @@ import pytest
 
 from bdh.training.checkpoints import FORMAT_VERSION
 from tests.helpers import DATA, assert_close
-from tests.training.stored_runs import FOLDERS, outputs, resumed_losses
+from tests.training.stored_runs import EXPORTS, FOLDERS, outputs, resumed_losses
 
 RUNS = [(folder, name) for folder, names in FOLDERS.items() for name in names]
 
 
 @pytest.fixture
-def expected(folder):
+def expected(folder, name):
+    if name.startswith("pickle") and sys.version_info[:2] != (3, 11):
+        pytest.skip("a pickle loads only on the Python that made it")
     shutil.copytree(DATA / folder, ".", dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
 
@@ -27,6 +30,11 @@ def test_every_format_has_stored_runs():
 @pytest.mark.parametrize(("folder", "name"), RUNS)
 def test_a_stored_run_gives_the_same_outputs(name, expected):
     assert_close(outputs(name), np.array(expected[name]["outputs"]))
+
+
+@pytest.mark.parametrize(("folder", "name"), [("format_1_code", name) for name in EXPORTS])
+def test_a_stored_export_gives_the_same_outputs(name, expected):
+    assert_close(outputs(name), np.array(expected[EXPORTS[name]]["outputs"]))
 
 
 @pytest.mark.thorough
