@@ -10,9 +10,11 @@ from bdh.errors import Error, first_line
 
 def train(flags: argparse.Namespace, kind: str | None = None) -> None:
     """Train a model, or resume the run in --workdir."""
-    from bdh.api import runs
+    from bdh.api import configs, runs
+    from bdh.training.run_folder import RunFolder
 
-    runs.train_from(flags.sources, flags.workdir, kind, trust_code=flags.trust_code)
+    folder = None if flags.workdir is None else RunFolder(flags.workdir)
+    runs.train_as_stated(configs.stated(flags.sources, kind, trust_code=flags.trust_code, resumed=folder), folder)
 
 
 def plan(flags: argparse.Namespace) -> None:

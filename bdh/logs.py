@@ -1,7 +1,6 @@
 """The "bdh" logger's handler, and notices that are given once."""
 
 import contextlib
-import functools
 import logging
 import sys
 
@@ -21,7 +20,15 @@ if _logger.level == logging.NOTSET:
     _logger.setLevel(logging.INFO)
 
 
-@functools.cache
+_said: set[str] = set()
+
+
+def log(message: str, level: int = logging.WARNING) -> None:
+    _said.add(message)
+    _logger.log(level, "%s", message)
+
+
 def log_once(message: str, level: int = logging.WARNING) -> None:
     """For what is said where a module is built or traced, which Flax and JAX do many times over."""
-    _logger.log(level, "%s", message)
+    if message not in _said:
+        log(message, level)

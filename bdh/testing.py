@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from bdh.config import in_effect
+from bdh.config.layers import report_unused
 from bdh.core import positions
 from bdh.core.memory import sequence
 from bdh.core.memory.base import Memory, chunk_takes_flags, has_chunk
@@ -94,7 +96,8 @@ def _make_rule(memory: type[Memory] | Memory | str, options: dict[str, PyTree]) 
     small = {"n_embd": 8, "n_head": 2, "mlp_internal_dim_multiplier": 4, "dtype": "float32"}
     own = not isinstance(memory, str) or ":" in memory
     layer = LayerOptions(memory=memory, **small | ({"memory_options": options} if own else options))  # type: ignore[arg-type]
-    return layer.make_memory().clone(**sizes)
+    report_unused(layer)
+    return in_effect(layer).make_memory().clone(**sizes)
 
 
 def _tokens(start: int, count: int, mask: np.ndarray | None = None, reset: np.ndarray | None = None) -> Tokens:

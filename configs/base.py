@@ -2,8 +2,8 @@
 
     python experiments/train_lm.py --config=configs/base.py
 
-It learns Python from the interpreter's own standard library, offline, on a laptop's CPU. One head has shifted keys,
-which the paper's layer lacks. A config that sets `model.rotary_embedding` starts from the paper's layer.
+It learns Python from the interpreter's own standard library, offline, on a laptop's CPU. The layer is the paper's,
+with a decay that lets it read beyond its training length.
 """
 
 
@@ -18,7 +18,6 @@ def get_config():
             "dropout": 0.0,
             "rotary_embedding": "alibi",
             "memory_span": 100,
-            "shifted_heads": 1,
         },
         "training": {"block_size": 256, "batch_size": 4, "max_iters": 700, "eval_frequency": 250},
         "optimizer": {

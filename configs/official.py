@@ -14,6 +14,7 @@ def get_config():
             "mlp_internal_dim_multiplier": 128,
             "dropout": 0.1,
             "rotary_embedding": "rope",
+            "memory_span": None,
         },
         "training": {"block_size": 512, "batch_size": 32, "max_iters": 3000, "log_frequency": 100},
         "optimizer": {
@@ -22,7 +23,7 @@ def get_config():
             "weight_decay": 0.1,
             "b2": 0.999,
             "grad_clip_norm": None,
-            "lr_schedule": {"type": "constant"},
+            "lr_schedule": {"type": "constant", "warmup_steps": None},
         },
         "generation": {"prompt": "To be or ", "max_tokens": 100, "temperature": 1.0, "top_k": 3},
     }

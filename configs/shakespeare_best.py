@@ -13,7 +13,6 @@ def get_config():
             "mlp_internal_dim_multiplier": 6,
             "dropout": 0.2,
             "rotary_embedding": "rope_alibi",
-            "alibi_slopes": None,
             "memory_span": 30,
             "shifted_heads": 1,
             "share_weights": False,

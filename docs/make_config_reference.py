@@ -13,7 +13,7 @@ INTRODUCTION = """# Config reference
 
 `docs/make_config_reference.py` generates this page from the dataclasses. The defaults are the built-in
 ones, over which `configs/base.py` or `configs/vision/base.py` always applies.
-[Training](training.md#configs) explains layering. A key marked † may change when a run resumes.
+[Training](training.md#configs) explains layering and flags. A key marked † may change when a run resumes.
 """
 
 

@@ -35,7 +35,7 @@ TINY_VISION = {
         "steps": 1,
     },
     "training": {"batch_size": 8, "max_iters": 6, "log_frequency": 1},
-    "optimizer": {"type": "adamw", "learning_rate": 0.01, "lr_schedule": {"type": "constant"}},
+    "optimizer": {"type": "adamw", "learning_rate": 0.01, "lr_schedule": None},
     "runtime": {"mesh": {"data": 1, "neuron": 1}},
 }
 

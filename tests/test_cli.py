@@ -88,7 +88,7 @@ def assert_refused(arguments, cause, capsys):
         ("--config.dataset.type=text --config.dataset.text=brief", "shorter than a block"),
         ("--config.training.init_from=absent", "training.init_from"),
         ("--config.runtime.mesh.data=5", "runtime.mesh.data (5) must divide the 4 rows"),
-        ("--config.runtime.mesh.data=6", "needs 6 devices"),
+        ("--config.runtime.mesh.data=6 --config.training.batch_size=6", "needs 6 devices"),
         ("--backend=absent", "backend absent is not available"),
         ("--wokdir=x", "--wokdir"),
     ],

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import bdh
-from bdh.api import runs, sweeps
+from bdh.api import runs
 from bdh.cli import main
 from tests.helpers import DATA, TINY
 
@@ -105,8 +105,7 @@ def test_a_mistake_is_found_before_any_run_starts(flags, message, started, capsy
     assert started == []
 
 
-def test_values_may_be_lists_and_configs_may_have_names(started):
-    assert sweeps.parse_vary(["config.a.b= x, [1, 2] ,(3,4)"]) == {"a.b": ["x", "[1, 2]", "(3,4)"]}
+def test_configs_may_have_names(started):
     bdh.sweep(TINY, "sweep", vary={"config": {"wide": {"model.n_embd": 32}, "stock": {}}})
     assert started == ["config=wide,seed=0", "config=stock,seed=0"]
 

@@ -2,30 +2,34 @@
 
 import logging
 
-from bdh.config.layers import Layer, nest
+from bdh.config.layers import Layer, flatten, ignored, nest
+from bdh.logs import log
 
 logger = logging.getLogger(__name__)
 
+# A TOML file with a key that only burn_dragon has is its base file, and brings these.
+_DEFAULTS = {"optimizer.type": "adamw", "model.memory_span": None}
 _NO_MEANING = {
     "fast_train": "the tuned path serves all training",
     "context_strategy": "training reads whole blocks; see training.carry_state",
 }
 
 
-def translate(layer: Layer, model_table: str) -> Layer:
-    """The layer in our keys. `model_table` is the table that has `fused_kernels`."""
-    layer = nest(layer)  # a copy
-    if any(key in layer["training"] for key in _NO_MEANING if isinstance(layer.get("training"), dict)):
-        layer = nest({"optimizer.type": "adamw", **layer})  # the file is burn_dragon's, which has no other
-    training = layer.get("training")
-    for key, reason in _NO_MEANING.items():
-        if isinstance(training, dict) and training.pop(key, None) is not None:
-            logger.info("Ignoring burn_dragon's training.%s: %s", key, reason)
+def translate(origin: str, layer: Layer, model_table: str) -> Layer:
+    """A copy of the layer in our keys. `model_table` is the table that has `fused_kernels`."""
+    layer = nest(layer)
+    training = layer["training"] if isinstance(layer.get("training"), dict) else {}
+    theirs = {key: training.pop(key) for key in _NO_MEANING if key in training}
+    for key, value in theirs.items():
+        log(ignored(f"training.{key}", value, f"it is burn_dragon's, and here {_NO_MEANING[key]}"))
+    if theirs and origin.lower().endswith(".toml") and model_table == "model":
+        cosine = flatten(layer).get("optimizer.lr_schedule.type", "cosine") == "cosine"  # as the base's warm-up is
+        layer = nest(_DEFAULTS | ({} if cosine else {"optimizer.lr_schedule.warmup_steps": None}) | layer)
 
     if isinstance(layer.get("wgpu"), dict):
         wgpu = layer.pop("wgpu")
-        if wgpu.pop("backend", None) is not None:
-            logger.info("Ignoring burn_dragon's wgpu.backend: see runtime.backend")
+        if (driver := wgpu.pop("backend", None)) is not None:
+            log(ignored("wgpu.backend", driver, "it is burn_dragon's; see runtime.backend"))
         layer = nest({**{f"runtime.{key}": value for key, value in wgpu.items()}, **layer})
 
     runtime = layer.get("runtime")

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bdh.api import burn_dragon_keys as keys
-from bdh.api import presets
-from bdh.api.presets import Source
-from bdh.config.layers import Layer, flatten, nest
+from bdh.config import files as config_files
+from bdh.config.layers import Layer, Source, flatten, nest
 from bdh.config.values import Text, parse
 from bdh.errors import Error
 from bdh.logs import log_once
@@ -46,9 +45,9 @@ def translated(sources: Sequence[Source]) -> list[Source]:
         raise Error(f"{origin}: one of burn_dragon's keys has a value of the wrong kind ({error})") from error
     except Error as error:
         raise Error(f"{origin}: {error}") from None
-    # The first layer clears the base's warm-up, which a schedule of the same type would keep.
-    cleared = Source("", {"optimizer": {"lr_schedule": None}}, {})
-    return [*sources[: own[0]], cleared, Source(origin, nest(ours), dict.fromkeys(ours, "burn_dragon")), *later]
+    # The first layer clears the base's warm-up.
+    cleared = Source("", {"optimizer": {"lr_schedule": None}})
+    return [*sources[: own[0]], cleared, Source(origin, nest(ours)), *later]
 
 
 def _base_beside(path: Path) -> list[Source]:
@@ -57,7 +56,7 @@ def _base_beside(path: Path) -> list[Source]:
     found = [base for base in bases if base.is_file() and base != path.resolve()]
     for base in found:
         log_once(f"Reading {base} first, as burn_dragon does", logging.INFO)
-    return [presets.from_file(base) for base in found]
+    return [source for base in found for source in config_files.read(base)]
 
 
 def _overlaid(below: Layer, above: Layer) -> Layer:

@@ -1,6 +1,5 @@
 """Finding runs, and reading from them what a comparison needs."""
 
-import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from bdh.analysis.comparison import Comparison, Result
-from bdh.api.kinds import KINDS
+from bdh.api.kinds import kind_named
 from bdh.config.layers import flatten
 from bdh.config.options import walk
 from bdh.errors import Error
@@ -38,25 +37,15 @@ def _runs_under(folder: RunFolder, depth: int = _DEPTH) -> Iterator[RunFolder]:
                 yield from _runs_under(RunFolder(entry), depth - 1)
 
 
-@functools.cache
-def _defaults(kind: str) -> dict[str, Json]:
-    """Of the keys that can change a result. A run from an earlier release lacks the newer ones."""
-    keys = (
-        (key, field.default)
-        for key, field, free in walk(KINDS[kind].schema)
-        if not free or key.startswith(_FREE_BUT_TELLING)
-    )
-    return {
-        key: list(value) if isinstance(value, tuple) else value for key, value in keys if key != "dataset.cache_dir"
-    }
-
-
 def _setting(folder: RunFolder) -> dict[str, Json]:
+    """The values of the keys that can change a result."""
     stored = folder.stored_config()
-    defaults, values = _defaults(stored["kind"]), flatten(stored)
-    tables = tuple(f"{key}." for key, default in defaults.items() if default == {})
-    kept = {key: value for key, value in values.items() if key in defaults or key.startswith(tables)}
-    return {key: value for key, value in {**defaults, **kept}.items() if value != {}}
+    free = {key for key, _, is_free in walk(kind_named(stored.get("kind")).schema) if is_free}
+    return {
+        key: value
+        for key, value in flatten(stored).items()
+        if key not in free or (key.startswith(_FREE_BUT_TELLING) and key != "dataset.cache_dir")
+    }
 
 
 def _parameters(folder: RunFolder) -> int | None:

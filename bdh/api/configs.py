@@ -3,33 +3,24 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from bdh import runtime
-from bdh.api import burn_dragon, burn_dragon_vision, presets
+from bdh.api import burn_dragon, burn_dragon_vision
 from bdh.api.kinds import KINDS, Kind, kind_named
-from bdh.api.presets import Source
-from bdh.config import files, to_dict
-from bdh.config.layers import Layer, flatten, nest, resolve
-from bdh.config.options import as_mapping
+from bdh.config import files, in_effect, to_dict
+from bdh.config.layers import Layer, Source, flatten, nest, report_unused, resolve
+from bdh.config.options import as_mapping, walk
 from bdh.errors import Error
-from bdh.logs import log_once
 from bdh.training import stored_code
 from bdh.training.config import RunConfig
 from bdh.training.native import open_model
-from bdh.training.run_folder import RunFolder
+from bdh.training.run_folder import LENGTH_KEYS, RunFolder
 
-Layers = list[tuple[str, Layer]]
-Stack = list[tuple[Source, RunFolder | None]]  # each layer, with the run folder that it comes from
-
-
-class Composed(NamedTuple):
-    config: RunConfig
-    givers: dict[str, str | None]  # as in `Source`
-    edition: int  # of the presets
+_OF_ONE_PROCESS = dict.fromkeys(("runtime.coordinator", "runtime.num_processes", "runtime.process_id"))
+_STATED_OTHERWISE = ("training.max_iters", "optimizer.learning_rate")  # by epochs and initial_lr, which is no mistake
 
 
 def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
@@ -49,9 +40,8 @@ def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
         >>> config.dataset.type, config.training.max_iters
         ('shakespeare', 200)
     """
-    config, givers, _ = composed(sources, trust_code=trust_code)
-    locked = presets.Loaded(to_dict(config), type_safe=False).lock()  # types are checked again when it is used
-    locked.remember(givers)
+    values = to_dict(stated(sources, trust_code=trust_code))
+    locked = ConfigDict(values, type_safe=False).lock()  # types are checked again when it is used
     locked.task.unlock()
     if "model" in locked:
         locked.model.memory_options.unlock()
@@ -59,128 +49,80 @@ def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
 
 
 def compose(sources: Sequence[Any], kind_name: str | None = None, *, trust_code: bool = False) -> RunConfig:
-    return composed(sources, kind_name, trust_code=trust_code).config
+    """The config to act on."""
+    return in_effect(stated(sources, kind_name, trust_code=trust_code))
 
 
-def composed(
+def stated(
     sources: Sequence[Any], kind_name: str | None = None, *, trust_code: bool = False, resumed: RunFolder | None = None
-) -> Composed:
-    """`kind_name` is the kind that a command is for; None leaves it to the sources.
+) -> RunConfig:
+    """The config as it was set. `kind_name` is the kind that a command is for; None leaves it to the sources.
 
-    `resumed` is the run that this config is to continue. The presets are then as they were when it began, and its
-    copy stands in for a file of code that is gone.
+    With `resumed`, flags and dicts change that run's own config. A file or a preset describes a whole run.
     """
-    group = KINDS[kind_name].presets if kind_name else ""
-    layers = [_read(source, group) for source in sources]
-    stated = _stated_kind(layers)
-    if kind_name and stated and stated != kind_name:
-        raise Error(f"this is a {stated} config, but the command is for {kind_name}; use bdh train")
-    name = stated or kind_name or "language"
+    given = [each for source in sources for each in _read(source, KINDS[kind_name].presets if kind_name else "")]
+    own = [_own_config(resumed, _OF_ONE_PROCESS)] if resumed and _continues(resumed, given) else []
+    name = _stated_kind([*own, *given]) or kind_name or "language"
+    if kind_name and name != kind_name:
+        raise Error(f"this is a {name} config, but the command is for {kind_name}; use bdh train")
     kind = kind_named(name)
 
-    base = _read(files.presets_folder() / kind.presets / "base.py", "")
-    bases = [base, *_mode_base(name, layers)]
-    for each in bases:
-        if layers and layers[0].layer == each.layer:
-            del layers[0]
-    layers = burn_dragon_vision.translated(layers) if name == "vision" else layers
-    last_file = max((index + 1 for index, source in enumerate(layers) if source.origin), default=0)
-    layers.insert(last_file, _environment())
-    stack = [(source, _run_of(source.origin)) for source in (*bases, *layers, presets.from_user({"kind": name}))]
-    stack[len(bases) : len(bases)] = _inherited(kind, layers)
-    edition = _edition(resumed)
-    layers = presets.adapted([source for source, _ in stack], edition)
-    stack = [(source, folder) for source, (_, folder) in zip(layers, stack, strict=True)]
-    config = _resolve(kind, _with_stored_code(kind, stack, trust_code, resumed))
-    _report_ignored(config, [source for source, folder in stack if folder is None])
-    return Composed(config, presets.givers_of(layers), edition)
+    [base] = _read(files.presets_folder() / kind.presets / "base.py", "")
+    if given and given[0].layer == base.layer:  # else it would undo what training.init_from brings
+        del given[0]
+    if name == "vision":
+        given = burn_dragon_vision.translated(given)
+    given.insert(max((index + 1 for index, source in enumerate(given) if source.origin), default=0), _environment())
+    layers = [*(own or _inherited(kind, given)), *given, Source("", {"kind": name})]
+    config = _resolve(kind, [base, *layers], trust_code, resumed)
+    _report_unused(config, base, layers)
+    return config
 
 
-def _mode_base(kind_name: str, layers: Sequence[Source]) -> list[Source]:
-    """Classifying has defaults of its own, whether it is chosen by its preset or by mode.type."""
-    stated = [flatten(source.layer).get("mode.type") for source in layers]
-    classifies = kind_name == "vision" and str(next(filter(None, stated[::-1]), "")).lower() == "classify"
-    return [_read(files.presets_folder() / "vision" / "classify.py", "")] if classifies else []
-
-
-def _report_ignored(config: RunConfig, sources: Sequence[Source]) -> None:
-    """Of the user's values only, and only of those that differ from what a preset or the default would give."""
-    usual, givers = flatten(to_dict(type(config)())), presets.givers_of(sources)
-    for source in sources:
-        usual |= {key: value for key, value in flatten(source.layer).items() if source.givers.get(key)}
-    changed = {key: value for key, value in flatten(to_dict(config)).items() if value != usual.get(key)}
-    for start, reason in config.ignored():
-        for key, value in changed.items():
-            if key.startswith(start) and givers.get(key, "unset") is None:
-                log_once(f"{key}={value} is ignored: {reason}")
-
-
-def _environment() -> Source:
-    return presets.from_user(runtime.environment_layer(os.environ))
-
-
-def _edition(resumed: RunFolder | None) -> int:
-    return resumed.identity().presets if resumed and resumed.has_checkpoint() else presets.EDITION
+def stored(folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = False) -> RunConfig:
+    """A run's config to act on, under the present machine's runtime and with any further layers."""
+    own = _own_config(folder, {"runtime": None})
+    kind = kind_named(own.layer.get("kind"))
+    layers = [own, _environment(), *(each for source in sources for each in _read(source, kind.presets))]
+    config = _resolve(kind, layers, trust_code)
+    _report_unused(config, own, layers)
+    return in_effect(config)
 
 
 def runtime_of(sources: Sequence[Any]) -> runtime.RuntimeConfig:
     """The `runtime` table of BDH_* variables and these sources alone, as a command on a stored run has it."""
-    layers = [_environment(), *(_read(source, "") for source in sources)]
-    tables = [(origin, burn_dragon.translate(layer, "model").get("runtime") or {}) for origin, layer, _ in layers]
-    return resolve(RunConfig, [(origin, {"runtime": table}) for origin, table in tables]).runtime
+    layers = [_environment(), *(each for source in sources for each in _read(source, ""))]
+    tables = [(origin, burn_dragon.translate(origin, layer, "model").get("runtime")) for origin, layer, _ in layers]
+    return resolve(RunConfig, [Source(origin, {"runtime": table or {}}) for origin, table in tables]).runtime
 
 
-def stored(folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = False) -> RunConfig:
-    """A run's config, under the present machine's runtime and with any further layers."""
-    values = folder.stored_config()
-    kind = kind_named(values.get("kind"))
-    layers = [
-        presets.from_user({**values, "runtime": {}}, str(folder.path / "config.json")),
-        _environment(),
-        *(_read(source, kind.presets) for source in sources),
-    ]
-    stack = [(layer, None if index else folder) for index, layer in enumerate(layers)]
-    return _resolve(kind, _with_stored_code(kind, stack, trust_code))
-
-
-def _run_of(origin: str) -> RunFolder | None:
-    """The run whose config.json this is, if it is one."""
-    path = Path(origin).resolve()
-    return RunFolder(path.parent) if path.name == "config.json" and path.with_name("run.json").exists() else None
-
-
-def _with_stored_code(kind: Kind, stack: Stack, trust_code: bool, resumed: RunFolder | None = None) -> Layers:
-    """Code that a run folder names comes from that folder, if trusted, and not at all if a later layer replaces it."""
-    layers: Layers = []
-    replaced: set[str] = set()
-    theirs = stored_code.named(resumed.stored_config(), kind.schema) if resumed and resumed.has_checkpoint() else {}
-    for (origin, layer, _), folder in reversed(stack):
-        values, named = flatten(nest(layer)), stored_code.named(layer, kind.schema)
-        for key, text in named.items():
-            if key in replaced:
-                del values[key]
-            elif folder:
-                values[key] = stored_code.load(folder.path, key, text, trust_code)
-            elif resumed and theirs.get(key) == text and stored_code.is_gone(text):
-                values[key] = stored_code.load(resumed.path, key, text, trust_code)
-        replaced |= values.keys()
-        layers.append((origin, nest(values) if named else layer))
-    return layers[::-1]
-
-
-def _resolve(kind: Kind, layers: Layers) -> RunConfig:
-    return resolve(kind.schema, [(origin, burn_dragon.translate(layer, kind.model_table)) for origin, layer in layers])
-
-
-def _read(source: Any, group: str) -> Source:
+def _read(source: Any, group: str) -> list[Source]:
     if isinstance(source, str | os.PathLike):
-        return presets.from_file(files.locate(source, group))
-    if isinstance(source, presets.Loaded):
-        return source.as_source()
+        path = files.locate(source, group)
+        if path.resolve().name == "config.json" and path.resolve().with_name("run.json").exists():
+            return [_own_config(RunFolder(path.resolve().parent), {})]
+        return files.read(path)
     mapping = as_mapping(source)
     if mapping is None:
         raise Error(f"a config is a path, a preset name or a dict, not a {type(source).__name__}")
-    return presets.from_user(nest(mapping))
+    return [Source("", nest(mapping))]
+
+
+def _own_config(folder: RunFolder, changes: Layer) -> Source:
+    return Source(str(folder.path / "config.json"), nest(folder.stored_config() | changes), folder.path)
+
+
+def _environment() -> Source:
+    return Source("", runtime.environment_layer(os.environ))
+
+
+def _continues(folder: RunFolder, given: Sequence[Source]) -> bool:
+    """A run that stopped before its first checkpoint binds nobody, so a command that says what to train replaces it."""
+    if any(source.origin for source in given) or not (folder.path / "config.json").exists():
+        return False
+    keys = (key for source in given for key in flatten(source.layer))
+    bare = all(key.startswith("runtime.") or key in LENGTH_KEYS for key in keys)
+    return (folder.path / "run.json").exists() and (bare or folder.has_checkpoint())
 
 
 def _stated_kind(layers: Sequence[Source]) -> str | None:
@@ -190,15 +132,51 @@ def _stated_kind(layers: Sequence[Source]) -> str | None:
     return "vision" if any("vision" in layer or "mode" in layer for _, layer, _ in layers) else None
 
 
-def _inherited(kind: Kind, layers: Sequence[Source]) -> Stack:
+def _inherited(kind: Kind, layers: Sequence[Source]) -> list[Source]:
     """The model and tokenizer of `training.init_from`, so that fine-tuning need not repeat them."""
     values = {key: value for _, layer, _ in layers for key, value in flatten(layer).items()}
     source = values.get("training.init_from")
     with contextlib.suppress(Error):  # a run that has checkpoints no longer needs its source; others say so later
         if isinstance(source, str | os.PathLike):
-            folder = open_model(source)
-            old = flatten(to_dict(kind.schema())) | flatten(folder.stored_config())  # it may predate an option
-            taken = (f"{kind.model_table}.", "dataset.tokenizer.")
-            layer = nest({key: value for key, value in old.items() if key.startswith(taken)})
-            return [(presets.from_user(layer, f"training.init_from ({source})"), folder)]
+            folder, taken = open_model(source), (f"{kind.model_table}.", "dataset.tokenizer.")
+            layer = nest(
+                {key: value for key, value in flatten(folder.stored_config()).items() if key.startswith(taken)}
+            )
+            return [Source(f"training.init_from ({source})", layer, folder.path)]
     return []
+
+
+def _resolve(kind: Kind, sources: Sequence[Source], trust_code: bool, resumed: RunFolder | None = None) -> RunConfig:
+    """Code that a run folder names comes from that folder, if trusted, and not at all if a later layer replaces it.
+
+    The copy in `resumed` stands in for a file that is gone.
+    """
+    layers, replaced = [], set[str]()
+    theirs = stored_code.named(resumed.stored_config()) if resumed and resumed.has_checkpoint() else {}
+    for origin, layer, run in reversed(sources):
+        layer = burn_dragon.translate(origin, layer, kind.model_table)
+        for key, text in stored_code.named(layer).items():
+            table, name = key.split(".")
+            if key in replaced:
+                del layer[table][name]
+            elif run:
+                layer[table][name] = stored_code.load(run, key, text, trust_code)
+            elif resumed and theirs.get(key) == text and stored_code.is_gone(text):
+                layer[table][name] = stored_code.load(resumed.path, key, text, trust_code)
+        replaced |= flatten(layer).keys()
+        layers.append(Source(origin, layer))
+    return resolve(kind.schema, layers[::-1])
+
+
+def _report_unused(config: RunConfig, base: Source, sources: Sequence[Source]) -> None:
+    """What a run has stored was reported when that began. A whole config names every key, and so means none."""
+    keys = {key for key, field, _ in walk(type(config)) if field.default != {}}
+    usual = {key: value for key, value in flatten(base.layer).items() if key in _STATED_OTHERWISE}
+    named: set[str] = set()
+    for _, layer, run in sources:
+        values = {key: tuple(value) if isinstance(value, list) else value for key, value in flatten(layer).items()}
+        if run:
+            usual |= values
+        elif not keys <= values.keys():
+            named |= values.keys()
+    report_unused(config, named - {"kind"}, usual)

@@ -11,12 +11,14 @@ import jax
 from bdh import runtime
 from bdh.api import configs
 from bdh.api.kinds import kind_named
-from bdh.config import to_dict
-from bdh.config.layers import binding_differences, flatten
+from bdh.config import build, in_effect, to_dict
+from bdh.config.layers import binding_differences, flatten, ignored
+from bdh.config.options import unused_keys
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
 from bdh.language.data import open_rows
 from bdh.language.task import NextTokenTask
+from bdh.language.tokenizers import TokenizerConfig
 from bdh.language.trained import LanguageModel
 from bdh.training import checkpoints, run, stored_code
 from bdh.training.checkpoints import Which
@@ -24,14 +26,13 @@ from bdh.training.config import RunConfig
 from bdh.training.events import Record, Sink
 from bdh.training.native import open_model
 from bdh.training.program import Program
-from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
+from bdh.training.run_folder import CUSTOM, IMPORTED, Identity, PathLike, RunFolder
 from bdh.training.task import Task, Variables
 from bdh.vision.probes import probe_metrics
 from bdh.vision.task import VisionTask
 
 logger = logging.getLogger(__name__)
 
-_CUSTOM = "custom"
 _DATA_KEYS = ("dataset.", "augment.", "vision.image_size")
 
 
@@ -44,7 +45,7 @@ class Saved:
 
 
 def train(
-    config: Any,
+    config: Any = None,
     workdir: PathLike | None = None,
     *,
     task: Task | None = None,
@@ -54,7 +55,8 @@ def train(
     """Trains, or resumes the run in `workdir`.
 
     Args:
-        config: from `load_config`, or any one source that it takes.
+        config: from `load_config`, or any one source that it takes. To resume, leave it out, or give a dict of changes
+            to the run's own, such as a larger `training.max_iters`.
         workdir: the run folder; a new one under runs/ by default.
         task: your own, in place of the one that the config describes.
         sinks: receivers of events, beside the standard ones.
@@ -72,43 +74,45 @@ def train(
         >>> run.metrics["valid"]["step"]
         2
     """
-    return train_from([config], workdir, task=task, sinks=sinks, trust_code=trust_code, history=True)
+    folder = None if workdir is None else RunFolder(workdir)
+    stated = configs.stated([] if config is None else [config], trust_code=trust_code, resumed=folder)
+    return train_as_stated(stated, folder, task=task, sinks=sinks, history=True)
 
 
-def train_from(
-    sources: Sequence[Any],
-    workdir: PathLike | None,
-    kind_name: str | None = None,
+def train_as_stated(
+    stated: RunConfig,
+    folder: RunFolder | None,
     *,
     task: Task | None = None,
     sinks: Sequence[Sink] = (),
-    trust_code: bool = False,
     history: bool = False,
 ) -> run.Run:
-    folder = None if workdir is None else RunFolder(workdir)
-    config, givers, edition = configs.composed(sources, kind_name, trust_code=trust_code, resumed=folder)
-    options = stored_code.with_references(config)
+    options = in_effect(stated := stored_code.with_references(stated))
     if task is not None and not isinstance(task, Task):
         raise Error(f"task must be an instance of a bdh.Task subclass, not {task!r}")
     if strangers := [sink for sink in sinks if not isinstance(sink, Sink)]:
         raise Error(f"each of sinks must be an instance of a bdh.Sink subclass, not {strangers[0]!r}")
-    kind = kind_named(options.kind)
+    custom = task is not None and not isinstance(task, NextTokenTask)
+    name = CUSTOM if custom else options.kind
+    subclass = _checked_subclass(task, options) if isinstance(task, NextTokenTask) else ""
     if folder:
-        folder.check(options)
+        folder.check(stated)
+        folder.check_task(name, subclass)
     devices = runtime.start(options.runtime, together=True)
     with runtime.placed(options.runtime, devices):
-        custom = task is not None and not isinstance(task, NextTokenTask)
-        subclass = _checked_subclass(task, options) if isinstance(task, NextTokenTask) else ""
         if task is None:
             origin = _origin(options, folder)
             if not (folder and folder.has_checkpoint()):
-                _check_tokenizer(options, givers, origin)
-            task = kind.make_task(options, origin)
+                _check_tokenizer(stated, origin)
+            task = kind_named(options.kind).make_task(options, origin)
         if isinstance(task, NextTokenTask | VisionTask):
             logger.info("Data: %s", task.data.summary if isinstance(task, NextTokenTask) else task.data_summary)
-        program, name = Program(task, options, devices), _CUSTOM if custom else options.kind
-        identity = Identity(name, task.fingerprint(), program.total_steps, presets=edition, subclass=subclass)
-        return run.train(program, folder, identity, "float32 weights" if custom else options.summary(), sinks, history)
+        with root_logger_kept():
+            stored_names = checkpoints.training_names(folder.checkpoints) if folder and custom else ()
+        program = Program(task, options, devices, stored_names=stored_names)
+        identity = Identity(name, task.fingerprint(), program.total_steps, subclass=subclass)
+        detail = "float32 weights" if custom else options.summary()
+        return run.train(program, stated, folder, identity, detail, sinks, history)
 
 
 def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:
@@ -124,9 +128,9 @@ def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:
 def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
     """The run whose vocabulary this one must keep: it is fine-tuned, or another SentencePiece might learn another."""
     if folder and folder.has_checkpoint():
-        stored = folder.stored_config()
-        tokenizer = to_dict(config).get("dataset", {}).get("tokenizer", {})
-        learned = tokenizer.get("type") == "subword" and tokenizer == stored["dataset"].get("tokenizer")
+        stored, tokenizer = folder.stored_config(), getattr(getattr(config, "dataset", None), "tokenizer", None)
+        theirs = in_effect(build(TokenizerConfig, stored["dataset"].get("tokenizer", {})))
+        learned = theirs.type == "subword" and tokenizer == theirs
         return folder if stored["training"]["init_from"] or config.training.init_from or learned else None
     if config.training.init_from is None:
         return None
@@ -140,15 +144,15 @@ def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
     return source
 
 
-def _check_tokenizer(config: RunConfig, givers: dict[str, str | None], origin: RunFolder | None) -> None:
+def _check_tokenizer(config: RunConfig, origin: RunFolder | None) -> None:
     """Weights go with their own vocabulary, so another one that the user names cannot be had."""
     theirs, ours = flatten(origin.stored_config()) if origin else {}, flatten(to_dict(config))
     for key, value in theirs.items():
         if key.startswith("dataset.tokenizer.") and ours[key] != value:
-            message = f"{key} is {ours[key]!r}, but these weights keep their own vocabulary, made with {value!r}"
-            if key.endswith((".type", ".name")) and not givers.get(key):
-                raise Error(f"{message}; leave that key out")
-            logger.warning("%s", message)
+            reason = f"these weights keep their own vocabulary, made with {value!r}"
+            if key.endswith((".type", ".name")):
+                raise Error(f"{key} is {ours[key]!r}, but {reason}; leave that key out, or give it that value")
+            logger.warning("%s", ignored(key, ours[key], reason))
 
 
 def _builds_chars(config: RunConfig) -> bool:
@@ -160,7 +164,8 @@ def _check_data(folder: RunFolder, config: RunConfig, task: Task) -> None:
     if (trained_on := folder.identity().data) in (IMPORTED, task.fingerprint()):
         return
     before, now = flatten(folder.stored_config()), flatten(json.loads(json.dumps(to_dict(config))))
-    if any(now.get(key) != value for key, value in before.items() if key.startswith(_DATA_KEYS)):
+    used = before.keys() - unused_keys(config).keys()
+    if any(now.get(key) != before[key] for key in used if key.startswith(_DATA_KEYS)):
         logger.info("These are other data than the run's")
     elif isinstance(task, NextTokenTask) and _builds_chars(config) and open_rows(task.config).fingerprint == trained_on:
         pass  # a vocabulary that grows as it reads has wider ids, and so another fingerprint
@@ -208,7 +213,7 @@ def _open(folder: RunFolder, which: Which, sources: Sequence[Any], trust_code: b
     config = configs.stored(folder, sources, trust_code)
     with root_logger_kept(), runtime.placed(config.runtime, runtime.find_devices(config.runtime)):
         variables, step = checkpoints.load_variables(folder.checkpoints, which)
-        if folder.identity().task == _CUSTOM:
+        if folder.identity().task == CUSTOM:
             return Saved(variables, step)
         return kind_named(config.kind).open(config, folder, variables, step)
 
@@ -240,7 +245,7 @@ def evaluate(
     folder, which = open_model(workdir), step
     if not isinstance(sources, list | tuple):
         raise Error(f"sources must be a list of configs, not a {type(sources).__name__}")
-    if folder.identity().task == _CUSTOM:
+    if folder.identity().task == CUSTOM:
         raise Error(f"{folder.path} was trained with a task of your own, which only your code can evaluate")
     config = configs.stored(folder, sources, trust_code)
     devices = runtime.start(config.runtime, together=True)

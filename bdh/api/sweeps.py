@@ -11,11 +11,14 @@ from typing import Any
 from etils import epath
 
 from bdh.api import configs, runs
+from bdh.api.kinds import KINDS
 from bdh.config import to_dict
-from bdh.config.values import Text
+from bdh.config.options import walk
+from bdh.config.values import Text, parse, quoted_list, takes_text
 from bdh.errors import Error, first_line
 from bdh.storage.files import digest
 from bdh.training import stored_code
+from bdh.training.config import RunConfig
 from bdh.training.events import Record
 from bdh.training.run_folder import PathLike, RunFolder
 
@@ -43,20 +46,36 @@ class Trial:
 
 
 def parse_vary(flags: Sequence[str]) -> dict[str, list[Text]]:
-    """`key=a,b` for each flag. Commas within brackets belong to a value."""
+    """`key=a,b` for each flag. Commas within brackets belong to a value, and text keeps its spaces."""
     vary: dict[str, list[Text]] = {}
     for flag in flags:
-        key, _, listed = (part.strip() for part in flag.partition("="))
-        key, values, depth = key.removeprefix("config."), [""], 0
-        for char in listed:
-            depth += (char in "([{") - (char in ")]}")
-            values[-1:] = [values[-1], ""] if char == "," and not depth else [values[-1] + char]
-        if not key or depth or not all(map(str.strip, values)):
-            raise Error(f"--vary={flag} is not of the form key=a,b; put a list in brackets, as in key=[1,2],[3,4]")
+        key, _, listed = flag.partition("=")
+        key = key.strip().removeprefix("config.")
         if key in vary:
             raise Error(f"--vary names {key} twice; list all of its values in one")
-        vary[key] = [Text(value.strip()) for value in values]
+        if not key or not (values := _values(key, listed)):
+            raise Error(
+                f"--vary={flag} is not of the form key=a,b; put a list in brackets, as in key=[1,2],[3,4], and list "
+                """texts that have commas or brackets as in key='["a, b", "c"]'"""
+            )
+        vary[key] = list(map(Text, values))
     return vary
+
+
+def _values(key: str, listed: str) -> list[str] | None:
+    kinds = {name: field.type for kind in KINDS.values() for name, field, _ in walk(kind.schema)}
+    if kinds.get(key) in (str, str | None) and (strings := quoted_list(listed)):
+        return strings
+    values, start, depth = [], 0, 0
+    for index, char in enumerate(listed + ","):
+        depth += (char in "([{") - (char in ")]}")
+        if char == "," and not depth:
+            value, start = listed[start:index], index + 1
+            is_text = (
+                takes_text(kinds[key]) if key in kinds else key != "config" and isinstance(parse(value.strip()), str)
+            )
+            values.append(value if is_text and not quoted_list(value.strip()) else value.strip())
+    return values if all(values) and not depth else None
 
 
 def _labelled(key: str, values: object) -> list[tuple[Any, Any]]:
@@ -74,8 +93,8 @@ def _folder_name(settings: Mapping[str, Any]) -> str:
 
 def _planned(
     sources: Sequence[Any], vary: Mapping[str, Any], seeds: int | None, root: RunFolder, trust_code: bool
-) -> Iterator[tuple[Trial, list[Any]]]:
-    """Each run with its sources, once its config is seen to be sound."""
+) -> Iterator[tuple[Trial, RunConfig]]:
+    """Each run with its config, once that is seen to be sound."""
     axes = {key: _labelled(key, values) for key, values in vary.items()}
     if seeds is not None and (not isinstance(seeds, int) or seeds < 1 or "seed" in axes):
         raise Error("seeds must be a count of 1 or more, and cannot be given when seed is varied")
@@ -86,12 +105,10 @@ def _planned(
         labels, values = ({key: pair[side] for key, pair in zip(axes, combination, strict=True)} for side in (0, 1))
         own = [*sources, *([values.pop("config")] if "config" in values else []), values]
         try:
-            config = stored_code.with_references(configs.compose(own, trust_code=trust_code))
+            config = stored_code.with_references(configs.stated(own, trust_code=trust_code))
             for seed in range(config.seed, config.seed + (seeds or 1)):
                 folder = RunFolder(root.path / _folder_name({**labels, "seed": seed}))
-                seeded = [*own, {"seed": seed}]
-                resumed = configs.composed(seeded, trust_code=trust_code, resumed=folder).config
-                folder.check(stored_code.with_references(resumed))
+                folder.check(seeded := dataclasses.replace(config, seed=seed))
                 yield Trial(folder.path, {**labels, "seed": seed}), seeded
         except Error as error:
             raise Error(f"{_folder_name(labels) or 'the config'}: {error}") from error
@@ -145,9 +162,7 @@ def sweep(
             continue
         logger.info("Run %d of 0 to %d: %s", number, len(planned) - 1, trial.workdir.name)
         try:
-            trial = dataclasses.replace(
-                trial, metrics=runs.train_from(own, trial.workdir, trust_code=trust_code).metrics
-            )
+            trial = dataclasses.replace(trial, metrics=runs.train_as_stated(own, RunFolder(trial.workdir)).metrics)
         except BrokenPipeError:
             raise
         except Exception as error:

@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from bdh.config.layers import Layer, flatten, nest
+from bdh.config.layers import Source, nest
 from bdh.config.options import as_mapping
 from bdh.errors import Error, first_line
 
@@ -45,8 +45,8 @@ def locate(source: str | os.PathLike[str], group: str = "") -> Path:
     raise Error(f"config {source} is neither a file nor a preset; the presets are {', '.join(names)}")
 
 
-def read(path: Path) -> Layer:
-    """The partial config in a file. A Python file defines `get_config()`. "extends" names a preset to start from."""
+def read(path: Path) -> list[Source]:
+    """The partial config in a file, after those of the presets that it "extends". Python defines `get_config()`."""
     suffix = path.suffix.lower()
     if suffix not in (".py", ".toml", ".json"):
         raise Error(f"{path}: a config file must end in .py, .toml or .json")
@@ -65,12 +65,15 @@ def read(path: Path) -> Layer:
     mapping = as_mapping(values)
     if mapping is None:
         raise Error(f"{path} must give a table of options, not a {type(values).__name__}")
-    layer = nest(mapping)
+    try:
+        layer = nest(mapping)
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
     if (parent := layer.pop("extends", None)) is None:
-        return layer
+        return [Source(str(path), layer)]
     if parent not in preset_names():
         raise Error(f"{path} extends {parent!r}, which is none of the presets: {', '.join(preset_names())}")
-    return nest(flatten(read(presets_folder() / f"{parent}.py")) | flatten(layer))
+    return [*read(presets_folder() / f"{parent}.py"), Source(str(path), layer)]
 
 
 def _run(path: Path) -> Any:

@@ -1,85 +1,125 @@
-"""Merging partial configs, in order, onto a schema's defaults."""
+"""Merging partial configs, in order, onto a schema's defaults.
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+A layer changes the keys that it names. The one exception is a key that `overrules` another way to state its choice.
+"""
 
-from bdh.config.options import T, as_mapping, build, fields, to_dict, unknown_key, walk
+import operator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from bdh.config.options import Field, Options, T, as_mapping, build, fields, to_dict, unknown_key, unused_keys, walk
 from bdh.config.values import Text, coerce, parse
 from bdh.errors import Error
+from bdh.logs import log, log_once
 
 Layer = dict[str, Any]
 
+MOST_DEPTH = 32  # of tables and lists
+
+
+class Source(NamedTuple):
+    """One layer of a config."""
+
+    origin: str  # the file that it is from, or nothing
+    layer: Layer
+    run: epath.Path | None = None  # the run folder that it is from, which keeps the code that it names
+
 
 def nest(values: Mapping[str, Any]) -> Layer:
-    """Expands dotted keys, at any depth, into nested dicts."""
+    """A copy with dotted keys, at any depth, expanded into nested dicts. Tables of one name merge."""
     nested: Layer = {}
-    for key, value in values.items():
-        name, _, rest = str(key).partition(".")
-        inner = {rest: value} if rest else as_mapping(value)
-        if inner is None:
-            nested[name] = value
-        else:
-            before = nested.get(name)
-            nested[name] = nest({**flatten(before if isinstance(before, dict) else {}), **flatten(nest(inner))})
+    _insert(nested, values, 1)
     return nested
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{name}."))
-        else:
-            flat[prefix + name] = value
-    return flat
+def _insert(table: Layer, values: Mapping[str, Any], depth: int) -> None:
+    for key, value in values.items():
+        name, _, rest = str(key).partition(".")
+        inner = {rest: value} if rest else as_mapping(value)
+        _check_depth(value if inner is None else None, depth, name)
+        if inner is None:
+            table[name] = value
+            continue
+        if not isinstance(table.get(name), dict):
+            table[name] = {}
+        _insert(table[name], inner, depth + 1)
 
 
-def resolve(schema: type[T], layers: Iterable[tuple[str, Layer]]) -> T:
-    """Applies (origin, layer) pairs in order and checks the outcome. An origin names a file, or is empty."""
-    values = to_dict(schema())
-    for origin, layer in layers:
+def _check_depth(value: object, depth: int, name: str) -> None:
+    if depth > MOST_DEPTH:
+        raise Error(f"the config nests too deeply at {name}; the limit is {MOST_DEPTH} levels of tables and lists")
+    for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
+        _check_depth(item, depth + 1, name)
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    def leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in table.items():
+            yield from leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+
+    return dict(leaves(values, ""))
+
+
+def resolve(schema: type[T], layers: Iterable[Source]) -> T:
+    """Applies the layers in order, and checks the outcome."""
+    values = nest({key: field.default for key, field, _ in walk(schema)})
+    for origin, layer, _ in layers:
         try:
-            values = _merge(schema, schema, values, layer, "")
+            given = list(_assignments(schema, schema, layer, ""))
+            overruled = {
+                key.removesuffix(field.name) + field.rules.overrules: None
+                for key, field, value in given
+                if field.rules.overrules and value is not None
+            }
+            _insert(values, overruled | {key: value for key, _, value in given}, 1)
         except Error as error:
             raise Error(f"{origin}: {error}" if origin else str(error)) from None
     return build(schema, values)
 
 
-def _merge(root: type, schema: Any, inherited: Layer, layer: Layer, prefix: str) -> Layer:
-    known = fields(schema)
+def _assignments(root: type, schema: Any, layer: Layer, prefix: str) -> Iterator[tuple[str, Field, Any]]:
+    """The options that a layer sets, with values of their types. None for a table sets all its defaults."""
     for name, value in layer.items():
-        if name not in known:
+        field, key = fields(schema).get(name), prefix + name
+        if field is None:
             raise unknown_key(prefix + next(iter(flatten({name: value})), name), root)
-
-    merged = dict(inherited)
-    if "type" in layer and (kind := coerce(layer["type"], known["type"].type, prefix + "type")) != merged["type"]:
-        defaults = to_dict(schema())
-        for field in known.values():
-            if schema.restarts_with_type or not field.applies_to(kind):
-                merged[field.name] = defaults[field.name]
-
-    for name, value in layer.items():
-        field = known[name]
-        if field.is_table:
-            merged[name] = _merge_table(root, field.type, merged[name], value, prefix + name)
-        elif isinstance(merged[name], dict) and isinstance(value, dict):  # a free-form table
-            given = {key: parse(item) if isinstance(item, Text) else item for key, item in flatten(value).items()}
-            merged[name] = nest({**flatten(merged[name]), **given})
-        else:
-            merged[name] = coerce(value, field.type, prefix + name)
-            if field.rules.clears and field.rules.clears not in layer and merged[name] is not None:
-                merged[field.rules.clears] = None
-    return merged
+        if not field.is_table:
+            yield key, field, coerce(_parsed(value) if isinstance(value, dict) else value, field.type, key)
+            continue
+        table = parse(value) if isinstance(value, Text) else value
+        if table is not None and not isinstance(table, dict):
+            raise Error(f"{key} is a table; set one of its keys, such as {key}.{next(iter(fields(field.type)))}")
+        yield from _assignments(root, field.type, to_dict(field.default) if table is None else nest(table), key + ".")
 
 
-def _merge_table(root: type, schema: Any, inherited: Layer, value: Any, key: str) -> Layer:
-    if isinstance(value, Text):
-        value = parse(value)
-    if value is None:
-        return to_dict(schema())
-    if not isinstance(value, dict):
-        raise Error(f"{key} is a table; set one of its keys, such as {key}.{next(iter(fields(schema)))}")
-    return _merge(root, schema, inherited, value, key + ".")
+def _parsed(value: Any) -> Any:
+    """A free-form table, with its flags read."""
+    if isinstance(value, dict):
+        return {name: _parsed(item) for name, item in value.items()}
+    return parse(value) if isinstance(value, Text) else value
+
+
+def report_unused(options: Options, named: Collection[str] = (), usual: Mapping[str, Any] | None = None) -> None:
+    """Warns of each unused key that was just `named`, or that has neither its default nor its `usual` value.
+
+    Without `named` keys this is an object that may pass here many times, so nothing is said twice.
+    """
+    reasons, say = unused_keys(options), log if named else log_once
+    for key, field, _ in walk(type(options)):
+        if key in reasons:
+            value = operator.attrgetter(key)(options)
+            unusual = value not in (field.default, (usual or {}).get(key, field.default))
+            if unusual or (key in named and value not in (None, (), {})):
+                say(ignored(options.prefix + key, value, reasons[key]))
+
+
+def ignored(key: str, value: object, reason: str) -> str:
+    """The words for a key that keeps its value and has no effect."""
+    shown = getattr(value, "__name__", None) or str(value)
+    shown = shown if shown.isprintable() else repr(shown)
+    return f"{key}={shown[:80]}{'…' * (len(shown) > 80)} is ignored: {reason}"
 
 
 def binding_differences(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:

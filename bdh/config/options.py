@@ -5,10 +5,12 @@ import dataclasses
 import difflib
 import functools
 import math
+import operator
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
+from bdh.config.code import name_of
 from bdh.config.values import coerce, takes_code
 from bdh.errors import Error
 
@@ -30,7 +32,7 @@ class Rules:
     help: str
     check: Check | None = None
     only: tuple[str, ...] = ()  # the values of the table's `type` that it applies to; empty means all
-    clears: str | None = None  # a sibling whose inherited value goes when a layer sets this one
+    overrules: str | None = None  # a key that states the same choice, which a layer with only this one clears
     free: bool = False  # whether it may change when a run resumes
 
 
@@ -68,15 +70,17 @@ class Field(NamedTuple):
     def is_table(self) -> bool:
         return isinstance(self.type, type) and issubclass(self.type, Options)
 
-    def applies_to(self, kind: Any) -> bool:
-        return not self.rules.only or kind in self.rules.only
+
+Unused = tuple[str, str]  # keys or tables, with spaces between them, and why they have no effect
 
 
 class Options:
-    """The base of every frozen options dataclass. An instance has passed all of its checks."""
+    """The base of every frozen options dataclass. An instance has passed all of its checks.
+
+    It holds the values as they were set. Code that acts on them takes `in_effect(options)`.
+    """
 
     prefix: ClassVar[str] = ""  # how the table's keys begin in a config, such as "optimizer."
-    restarts_with_type: ClassVar[bool] = False  # whether a layer that changes `type` empties the table
 
     def __post_init__(self) -> None:
         for field in fields(cast(Any, type(self))).values():
@@ -88,16 +92,54 @@ class Options:
                 for check in filter(None, (field.rules.check, _FINITE)):
                     if not check.holds(item):
                         raise Error(f"{key} must be {check.wording}")
-            kind = getattr(self, "type", None)
-            if not field.applies_to(kind) and value != field.default:
-                raise Error(
-                    f"{key} does not apply when {self.prefix}type is {kind}; "
-                    f"it needs {self.prefix}type to be {' or '.join(field.rules.only)}"
-                )
-        self.validate()
+        in_effect(self).validate()
+
+    def unused(self) -> Iterator[Unused]:
+        """The keys that other values leave without effect, beside those that are `only` for other types.
+
+        Those that it has yielded are at their defaults when it goes on.
+        """
+        yield from ()
 
     def validate(self) -> None:
-        """Checks that involve several options."""
+        """Checks that involve several options. The unused ones are at their defaults."""
+
+
+T = TypeVar("T", bound=Options)
+
+
+def in_effect(options: T) -> T:
+    """The options with each unused key at its default, so that no code can act on it."""
+    return _split(options)[0]
+
+
+def unused_keys(options: Options) -> dict[str, str]:
+    """Each with the reason."""
+    return _split(options)[1]
+
+
+def _split(options: T) -> tuple[T, dict[str, str]]:
+    used, reasons = copy.copy(options), dict[str, str]()
+
+    def drop(key: str, reason: str) -> None:
+        path, _, name = key.rpartition(".")
+        owner = operator.attrgetter(path)(used) if path else used
+        field = fields(cast(Any, type(owner)))[name]
+        vars(owner)[name] = copy.copy(field.default) if not field.is_table else _split(field.default)[0]
+        for each in [inner for inner, _, _ in walk(field.type, key + ".")] if field.is_table else [key]:
+            reasons.setdefault(each, reason)
+
+    kind = getattr(options, "type", None)
+    for name, field in fields(cast(Any, type(options))).items():
+        if field.rules.only and kind not in field.rules.only:
+            drop(name, f"{options.prefix}type is {name_of(kind or '')}, not {' or '.join(field.rules.only)}")
+        elif field.is_table:
+            vars(used)[name], inner = _split(getattr(options, name))
+            reasons |= {f"{name}.{key}": reason for key, reason in inner.items()}
+    for keys, reason in used.unused():
+        for key in keys.split():
+            drop(key, reason)
+    return used, reasons
 
 
 @functools.cache
@@ -151,9 +193,6 @@ def as_mapping(value: Any) -> Mapping[str, Any] | None:
     if hasattr(value, "to_dict"):
         return value.to_dict()
     return value if isinstance(value, Mapping) else None
-
-
-T = TypeVar("T", bound=Options)
 
 
 def build(schema: type[T], values: Any) -> T:

@@ -11,7 +11,8 @@ from flax.core import FrozenDict
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
-from bdh.config.options import fields
+from bdh.config.layers import report_unused
+from bdh.config.options import fields, in_effect
 from bdh.config.values import coerce
 from bdh.core import dropout, planning, positions, roles, sharding
 from bdh.core.chips import current_chip
@@ -26,10 +27,6 @@ from bdh.errors import Error
 
 normal_init = nn.initializers.normal(0.02)
 
-_POSITIONAL = (
-    *("n_embd", "n_head", "mlp_internal_dim_multiplier", "n_layer", "attention", "rotary_embedding"),
-    *("alibi_slopes", "relu_threshold", "dropout", "detach_attention", "fused_kernels", "block_size", "dtype"),
-)
 _OWN_DEFAULTS = {"mlp_internal_dim_multiplier": 4, "n_layer": 1, "dropout": 0.0, "memory_options": FrozenDict()}
 
 
@@ -37,7 +34,7 @@ def _module_with_options() -> type[nn.Module]:
     """A Flax module with a field for each of `LayerOptions`, and one for `attention`."""
     declared = {name: (field.type, field.default) for name, field in fields(LayerOptions).items()}
     declared["attention"] = (Attention, "causal")
-    namespace: dict[str, object] = {"__annotations__": {name: declared[name][0] for name in (*_POSITIONAL, *declared)}}
+    namespace: dict[str, object] = {"__annotations__": {name: declared[name][0] for name in ("n_embd", *declared)}}
     namespace |= {name: default for name, (_, default) in declared.items() if name != "n_embd"} | _OWN_DEFAULTS
     return type("LayerFields", (nn.Module,), namespace)
 
@@ -79,8 +76,9 @@ class BDHLayer(_Fields):
             given["dtype"] = jnp.dtype(given["dtype"]).name
         attention = coerce(self.attention, Attention, "attention")
         options = (LayerOptions if attention == "causal" else BidirectionalOptions)(**given)
+        report_unused(options)
         checked = {**vars(options), "attention": attention, "memory_options": FrozenDict(options.memory_options)}
-        vars(self).update(checked, _options=options)  # a file's code is read once, here, and not again by each clone
+        vars(self).update(checked, _options=in_effect(options))  # a file's code is read once, and not by each clone
         super().__post_init__()
 
     def setup(self) -> None:

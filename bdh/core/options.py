@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 import jax
 
-from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Check, Code, Options, option
+from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Check, Code, Options, Unused, option
 from bdh.config.code import name_of, value_of
 from bdh.config.options import fields, up_to
 from bdh.core import activations
@@ -23,7 +23,6 @@ from bdh.core.numerics import product_dtype, wide_range
 from bdh.core.positions import SCHEMES, Scheme, SchemeName, default_slopes, spanning_slopes
 from bdh.core.types import Attention, DType, Settings
 from bdh.errors import Error, first_line
-from bdh.logs import log_once
 
 ActivationName = Literal["relu", "gelu", "identity", "top_k"]
 Allowed = dict[str, tuple[object, ...] | None]  # for each option, its values; None for any
@@ -33,10 +32,8 @@ _PARTS = ("memory", "decay", "activation", "share_weights", "shifted_heads")
 _DECAYS: dict[str, type[Decay]] = {"fixed": FixedDecay, "learned": LearnedDecay, "gated": GatedDecay}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerOptions(Options):
-    """The order of the fields is that of `BDHConfig`'s arguments, so new ones are keywords."""
-
     n_layer: int = option(6, "Rounds of the layer.", up_to(1024))
     n_embd: int = option(256, "The width d.", up_to(1 << 16))
     n_head: int = option(4, "Heads, among which the neurons are divided.", POSITIVE)
@@ -48,7 +45,7 @@ class LayerOptions(Options):
         None,
         "A decay rate for each head, where a learned or gated decay starts; 2^(−h/H) without this or memory_span.",
         NON_NEGATIVE,
-        clears="memory_span",
+        overrules="memory_span",
     )
     detach_attention: bool = option(False, "No backpropagation through time: keys and values pass no gradient.")
     fused_kernels: bool = option(True, "A fast path, if one implements the parts; or else always the general one.")
@@ -56,7 +53,6 @@ class LayerOptions(Options):
     dtype: DType = option(
         "auto", "Of products; auto is bfloat16 where the device has it, float16 on other GPUs, else float32."
     )
-    _: dataclasses.KW_ONLY
     memory: Literal["hebbian", "delta"] | Code = option("hebbian", "The memory rule. Your own is a bdh.Memory.")
     memory_options: dict[str, object] = option({}, "The fields of a memory rule of your own.")
     decay: Literal["fixed", "learned", "gated"] = option(
@@ -76,7 +72,7 @@ class LayerOptions(Options):
         None,
         "A rule in place of alibi_slopes: the first head remembers about one token, and the last this many.",
         Check(lambda x: x >= 1, ">= 1"),
-        clears="alibi_slopes",
+        overrules="alibi_slopes",
     )
 
     @property
@@ -132,10 +128,6 @@ class LayerOptions(Options):
         value = getattr(self, name)
         return f"{self.prefix}{name}={name_of(value) if callable(value) else value}"
 
-    def changed(self, *names: str) -> list[str]:
-        """Those of the options that are not at their defaults."""
-        return [name for name in names if getattr(self, name) != fields(LayerOptions)[name].default]
-
     def settings(self, attention: Attention = "causal", sharded: bool = False) -> Settings:
         """The parts that these options name."""
         return Settings(
@@ -168,13 +160,14 @@ class LayerOptions(Options):
         common |= {"multiply": Products(wide_range(product_dtype(self.dtype)), self.fused_kernels)}
         return Delta(**common) if self.memory == "delta" else Hebbian(**common, detach=self.detach_attention)  # type: ignore[arg-type]
 
-    def validate(self) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "memory_options", _hashable(self.memory_options))
+
+    def validate(self) -> None:
         self._check_shapes()
         self._check_memory()
         self._check_activation()
-        for name, reason in self.ignored():
-            log_once(f"{name}={getattr(self, name)} is ignored: {reason}")
 
     def _check_shapes(self) -> None:
         p, total = self.prefix, self.mlp_internal_dim_multiplier * self.n_embd
@@ -198,11 +191,6 @@ class LayerOptions(Options):
         p = self.prefix
         if self.own_memory:
             check_rule(value_of(self.memory), self.memory_options, p)
-            for name in self.changed("decay", "shifted_heads"):
-                owned = "keys" if name == "shifted_heads" else "decay"
-                raise Error(f"{self.stated(name)} is for the built-in rules; {self.stated('memory')} owns its {owned}")
-        elif self.memory_options:
-            raise Error(f"{p}memory_options is for a rule of your own; {self.stated('memory')} has none")
         if self.detach_attention:
             self.refuse(f"{p}detach_attention", activation=None, share_weights=None, shifted_heads=None)
         if self.decay == "learned" and max(self.slopes or ()) >= MOST_RATE:
@@ -210,8 +198,6 @@ class LayerOptions(Options):
 
     def _check_activation(self) -> None:
         p = self.prefix
-        if self.top_k is not None and self.activation != "top_k":
-            raise Error(f"{p}top_k needs {p}activation=top_k, not {self.stated('activation')}")
         if (self.top_k or 0) > self.neurons:
             raise Error(f"{p}top_k ({self.top_k}) must not exceed the {self.neurons} neurons of a head")
         if callable(chosen := value_of(self.activation)):
@@ -226,33 +212,31 @@ class LayerOptions(Options):
     def uses_positions(self) -> bool:
         return not self.own_memory
 
-    def ignored(self) -> Iterator[tuple[str, str]]:
-        """The options that are set and have no effect, each with the reason. They pass, since presets set them."""
+    def unused(self) -> Iterator[Unused]:
+        if self.activation != "top_k":
+            yield "top_k", f"{self.stated('activation')} is not top_k"
         if self.own_memory:
-            for name in self.changed("rotary_embedding", "alibi_slopes", "memory_span"):
-                yield name, f"{name_of(self.memory)} owns its positions and decay"
-        elif self.slopes is None:
-            for name in self.changed("alibi_slopes", "memory_span"):
-                yield name, f"{self.rotary_embedding} has no decay; rope_alibi and alibi do"
-        elif self.alibi_slopes and self.memory_span:
-            yield "memory_span", "alibi_slopes gives the slopes"
+            keys = "rotary_embedding alibi_slopes memory_span decay shifted_heads"
+            yield keys, f"{name_of(self.memory)} owns its keys, positions and decay"
+        else:
+            yield "memory_options", f"{self.stated('memory')} is no rule of your own"
+        if not (self.scheme.decays or self.decay != "fixed"):
+            yield "alibi_slopes memory_span", f"{self.rotary_embedding} has no decay; rope_alibi and alibi do"
+        if self.alibi_slopes:
+            yield "memory_span", f"{self.prefix}alibi_slopes gives the slopes"
 
 
 @dataclasses.dataclass(frozen=True)
 class BidirectionalOptions(LayerOptions):
     """For a layer with bidirectional attention in the memory's place."""
 
-    def validate(self) -> None:
-        if causal := self.changed("memory", "decay", "detach_attention", "shifted_heads", "memory_span"):
-            raise Error(f"{self.stated(causal[0])} needs causal attention")
-        super().validate()
-
     def uses_positions(self) -> bool:
         return False
 
-    def ignored(self) -> Iterator[tuple[str, str]]:
-        for name in self.changed("rotary_embedding", "alibi_slopes", "block_size"):
-            yield name, "bidirectional attention has no positions, decay or chunks"
+    def unused(self) -> Iterator[Unused]:
+        keys = "memory decay detach_attention shifted_heads memory_span rotary_embedding alibi_slopes block_size"
+        yield keys, "bidirectional attention has no memory, positions, decay or chunks"
+        yield from super().unused()
 
 
 def _hashable(options: dict[str, object]) -> dict[str, object]:

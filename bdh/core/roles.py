@@ -78,7 +78,7 @@ def param(module: nn.Module, name: str, init: Initializer, shape: Sequence[int],
         init: an initializer, from a key and a shape to an array.
         shape: its shape.
         role: "matrix" (Muon if the run uses that, else AdamW), "default" (AdamW), "no_decay" (AdamW without
-            weight decay) or "frozen". A plain `module.param` in a language model is "default".
+            weight decay) or "frozen". A plain `module.param` is "default".
 
     Returns:
         The parameter's value.

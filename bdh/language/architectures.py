@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from bdh.config import POSITIVE, Code, option
+from bdh.config import POSITIVE, Code, Unused, option
 from bdh.config.code import value_of
 from bdh.errors import Error
 from bdh.language.model import BDH, BDHConfig, TokenModel
 from bdh.language.transformer import Transformer, check_transformer
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig(BDHConfig):
     """A transformer's MLP is `mlp_internal_dim_multiplier`·d wide."""
 
@@ -28,11 +28,11 @@ class ModelConfig(BDHConfig):
         elif self.type != "bdh" and BDH not in getattr(chosen, "__mro__", ()):
             raise Error(f"model.type must be a subclass of bdh.BDH, not {chosen!r}")
 
-    def ignored(self) -> Iterator[tuple[str, str]]:
-        yield from super().ignored()
+    def unused(self) -> Iterator[Unused]:
         if self.type == "transformer":
-            for name in self.changed("block_size", "fused_kernels"):
-                yield name, "the transformer has one path, without chunks"
+            parts = "memory decay activation relu_threshold detach_attention shifted_heads share_weights"
+            yield f"{parts} block_size fused_kernels", "model.type is transformer"
+        yield from super().unused()
 
 
 def make_model(config: ModelConfig, vocab_size: int, block_size: int) -> TokenModel:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
-from bdh.config import POSITIVE, Options, option
+from bdh.config import POSITIVE, in_effect, option
+from bdh.config.layers import report_unused
 from bdh.config.options import fields
 from bdh.core.gradient_floor import with_gradient_floor
 from bdh.core.inspection import Activity, Edit, Recorder
@@ -22,15 +23,8 @@ from bdh.core.types import AnyState
 from bdh.errors import Error
 
 
-@dataclasses.dataclass(frozen=True)
-class _Vocabulary(Options):  # a base of its own, so that `vocab_size` is the first argument
-    vocab_size: int | None = option(
-        None, "In a run, the tokenizer's size unless set larger; 256 in a model built by hand.", POSITIVE
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class BDHConfig(LayerOptions, _Vocabulary):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BDHConfig(LayerOptions):
     """BDH's options, checked. The defaults are those of the official code.
 
     Args:
@@ -48,6 +42,15 @@ class BDHConfig(LayerOptions, _Vocabulary):
 
     prefix = "model."
 
+    vocab_size: int | None = option(
+        None, "In a run, the tokenizer's size unless set larger; 256 in a model built by hand.", POSITIVE
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self) is BDHConfig:  # a run's table is reported with the rest of its config
+            report_unused(self)
+
 
 class CallOptions(TypedDict, total=False):
     """The keywords of a call. `BDHLayer.__call__` explains them."""
@@ -62,6 +65,10 @@ class TokenModel(nn.Module):
     """An embedding and a readout, with `features` between them."""
 
     config: BDHConfig
+
+    def __post_init__(self) -> None:
+        self.config = in_effect(self.config)
+        super().__post_init__()
 
     def setup(self) -> None:
         vocabulary, width = self.config.vocab_size or 256, self.config.n_embd

@@ -39,7 +39,6 @@ def _density(sown: Variables, mask: Array | None) -> dict[str, Array]:
 
 class NextTokenTask(Task):
     unit = "tokens"
-    _undeclared_role = "default"
     _fits_itself_to_memory = _draws_on_device = True
     _size_options = ("training.block_size", "model.mlp_internal_dim_multiplier")
 

@@ -36,10 +36,10 @@ class TokenizerConfig(Options):
     type: Literal["char", "byte", "pretrained", "subword"] = option(
         "char", "What a token is. Subwords are learned from the training text."
     )
-    include_unknown: bool = option(True, "char: reserve a token for characters outside the vocabulary.")
-    add_special_tokens: bool = option(False, "byte: append bos, eos and pad to the 256 ids.")
+    include_unknown: bool = option(True, "Reserve a token for characters outside the vocabulary.", only=("char",))
+    add_special_tokens: bool = option(False, "Append bos, eos and pad to the 256 ids.", only=("byte",))
     vocab_path: str | None = option(
-        None, "char and subword: a vocab.json under cache_dir, read if present and written if not."
+        None, "A vocab.json under cache_dir, read if present and written if not.", only=("char", "subword")
     )
     name: str | None = option(None, "A Hugging Face name, a folder or a tokenizer.json.", only=("pretrained",))
     vocab_size: int = option(

@@ -8,8 +8,8 @@ from typing import overload
 import jax
 import numpy as np
 
-from bdh.config import to_dict
-from bdh.config.layers import nest, resolve
+from bdh.config import in_effect, to_dict
+from bdh.config.layers import Source, nest, report_unused, resolve
 from bdh.errors import Error
 from bdh.language import reading
 from bdh.language.architectures import make_model
@@ -58,7 +58,8 @@ class LanguageModel:
     def _options(self, max_tokens: int | None, changes: dict[str, object], state: TextState | None) -> GenerationConfig:
         changes = changes if max_tokens is None else {**changes, "max_tokens": max_tokens}
         defaults = to_dict(self._defaults) | ({} if self._checked(state) is None else {"prompt": ""})
-        return resolve(GenerationConfig, [("", defaults), ("", nest(changes))])
+        report_unused(options := resolve(GenerationConfig, [Source("", defaults), Source("", nest(changes))]))
+        return in_effect(options)
 
     @overload
     def generate(  # type: ignore[overload-overlap]

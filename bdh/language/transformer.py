@@ -25,9 +25,8 @@ from bdh.language.model import BDHConfig, CallOptions, TokenModel
 
 
 def check_transformer(config: BDHConfig) -> None:
-    config.refuse("model.type=transformer", share_weights=None)  # its blocks have their own weights anyway
-    if config.scheme.keys_a_neuron > 1 or config.changed("relu_threshold", "detach_attention"):
-        raise Error("model.type=transformer has no pope, relu_threshold or detach_attention; unset them")
+    if config.scheme.keys_a_neuron > 1:
+        raise Error(f"model.type=transformer cannot serve {config.stated('rotary_embedding')}")
     if config.n_embd % (2 * config.n_head):
         raise Error(f"a transformer's model.n_embd ({config.n_embd}) must be a multiple of twice model.n_head")
 

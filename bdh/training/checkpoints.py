@@ -119,6 +119,14 @@ def _notes(path: epath.Path) -> _Notes:
     return notes
 
 
+def training_names(folder: epath.Path) -> list[str]:
+    """Of the arrays in the training state, as the newest readable checkpoint has them."""
+    for step in reversed(saved_steps(folder)):
+        with contextlib.suppress(Exception):  # restoring says what is damaged
+            return list(_notes(folder / str(step))["checksums"]["training"])
+    return []
+
+
 def _load_alone(path: epath.Path, wanted: _Items) -> _Items:
     """This process's shards. Orbax would wait at a barrier for a process that has met damage and left."""
     context = ocp.Context()

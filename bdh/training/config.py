@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, option, table
 from bdh.config.options import up_to
 from bdh.core.numerics import product_dtype
 from bdh.errors import Error
@@ -20,8 +20,8 @@ class TrainingConfig(Options):
     prefix = "training."
 
     batch_size: int = option(32, "Rows a step, over all devices.", up_to(1 << 24))
-    max_iters: int = option(1000, "Steps to train for. Setting it clears epochs.", up_to(MOST_STEPS), clears="epochs")
-    epochs: int | None = option(None, "If set, decides the steps and the schedule's num_iters.", POSITIVE)
+    max_iters: int = option(1000, "Steps to train for.", up_to(MOST_STEPS), overrules="epochs")
+    epochs: int | None = option(None, "Passes over the data, in place of max_iters.", POSITIVE)
     grad_accum_steps: int = option(1, "Micro-batches that batch_size is split into, at least.", POSITIVE)
     init_from: str | None = option(
         None, "A run folder, an exported file or a hub repository whose weights start this run.", free=True
@@ -68,9 +68,9 @@ class RunConfig(Options):
         """Of the model's products, on the present device."""
         return product_dtype("auto")
 
-    def ignored(self) -> Iterator[tuple[str, str]]:
-        """The keys, or beginnings of keys, that have no effect beside the others, each with the reason."""
-        yield from ()
+    def unused(self) -> Iterator[Unused]:
+        if self.training.epochs:
+            yield "training.max_iters optimizer.lr_schedule.num_iters", "training.epochs gives the length"
 
     def summary(self) -> str:
         """For the first line of a run's log."""

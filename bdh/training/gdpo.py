@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Bool, Float
 
 from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Options, option, table
+from bdh.config.layers import report_unused
 from bdh.errors import Error
 
 logger = logging.getLogger(__name__)
@@ -128,6 +129,7 @@ def gdpo_advantages(
     hard, easy = jnp.asarray(hard, jnp.float32), jnp.asarray(easy, jnp.float32)
     if hard.ndim != 2 or hard.shape != easy.shape or not hard.size:
         raise Error(f"hard and easy must have one shape (batch, group), not {hard.shape} and {easy.shape}")
+    report_unused(config)
     easy = jnp.where(passes_gate(hard, config.hard_gate), _harmless(easy), 0)
     hard, epsilon = _harmless(hard), config.norm_epsilon
     if not config.decoupled:

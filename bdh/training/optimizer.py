@@ -1,7 +1,7 @@
 """The optax chain: clip, then AdamW or Muon, on a schedule."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Literal
 
 import jax
@@ -9,9 +9,9 @@ import optax
 from jaxtyping import PyTree
 from optax.contrib import MuonDimensionNumbers
 
-from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Options, build, option, table
+from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Options, Unused, build, in_effect, option, table
+from bdh.config.layers import report_unused
 from bdh.config.options import Table
-from bdh.core.roles import MATRICES, Declaration
 from bdh.errors import Error
 from bdh.training.schedules import ScheduleConfig, schedule
 from bdh.training.zclip import zclip
@@ -22,19 +22,30 @@ class OptimizerConfig(Options):
     prefix = "optimizer."
 
     type: Literal["adamw", "muon"] = option("adamw", "Muon takes the neuron matrices and leaves the rest to AdamW.")
-    learning_rate: float = option(1e-3, "The rate that the schedule starts from.", POSITIVE)
+    learning_rate: float = option(
+        1e-3, "The rate that the schedule starts from.", POSITIVE, overrules="lr_schedule.initial_lr"
+    )
     weight_decay: float = option(0.1, "Decoupled weight decay.", NON_NEGATIVE)
     b1: float = option(0.9, "AdamW's decay of the mean gradient.", FRACTION)
     b2: float = option(0.999, "AdamW's decay of the mean squared gradient.", FRACTION)
     eps: float = option(1e-8, "Added to AdamW's denominator.", POSITIVE)
-    grad_clip_norm: float | None = option(None, "Clips the global norm.", POSITIVE, clears="grad_clip_value")
-    grad_clip_value: float | None = option(None, "Clips each element.", POSITIVE, clears="grad_clip_norm")
+    grad_clip_norm: float | None = option(None, "Clips the global norm.", POSITIVE, overrules="grad_clip_value")
+    grad_clip_value: float | None = option(None, "Clips each element.", POSITIVE, overrules="grad_clip_norm")
     zclip: bool = option(False, "Clips spikes in the norm adaptively, before any fixed clip.")
     lr_schedule: ScheduleConfig = table(ScheduleConfig)
+
+    def unused(self) -> Iterator[Unused]:
+        if self.lr_schedule.initial_lr:
+            yield "learning_rate", "optimizer.lr_schedule.initial_lr gives the rate"
 
     def validate(self) -> None:
         if self.grad_clip_norm is not None and self.grad_clip_value is not None:
             raise Error("optimizer.grad_clip_norm and optimizer.grad_clip_value are mutually exclusive")
+
+
+def _used(config: Table) -> OptimizerConfig:
+    report_unused(options := build(OptimizerConfig, config))
+    return in_effect(options)
 
 
 def make_schedule(config: Table, total_steps: int, model_size: int | None = None) -> optax.Schedule:
@@ -53,19 +64,21 @@ def make_schedule(config: Table, total_steps: int, model_size: int | None = None
         >>> [round(float(rate(t)), 3) for t in (0, 50, 100)]
         [1.0, 0.5, 0.0]
     """
-    options = build(OptimizerConfig, config)
+    options = _used(config)
     return schedule(options.lr_schedule, options.learning_rate, total_steps, model_size)
 
 
-def make_optimizer(config: Table, total_steps: int, model_size: int | None = None) -> optax.GradientTransformation:
+def make_optimizer(
+    config: Table, total_steps: int, model_size: int | None = None, *, labels: PyTree = None
+) -> optax.GradientTransformation:
     """A run's optimizer, for a loop of your own: clipping, then AdamW or Muon, on the schedule.
-
-    It sees arrays and no model, so Muon takes those named encoder, encoder_v and decoder, and all decay.
 
     Args:
         config: a config's `optimizer` table, or a dict of its keys.
         total_steps: the length of the run, over which a schedule without `num_iters` stretches.
         model_size: the model's width, for the noam schedule.
+        labels: each parameter's role, as in `bdh.param`: a tree like theirs, or a function that gives one. By default
+            Muon takes the arrays with three axes, which hold a matrix for each head, and all decay.
 
     Returns:
         An optax transformation.
@@ -76,23 +89,16 @@ def make_optimizer(config: Table, total_steps: int, model_size: int | None = Non
         >>> round(float(updates["w"][0]), 3)
         -0.5
     """
-    options = build(OptimizerConfig, config)
-    return chain(options, make_schedule(options, total_steps, model_size), _labels_by_name)
+    options = _used(config)
+    return chain(options, make_schedule(options, total_steps, model_size), labels or _labels_by_shape)
 
 
 def path_names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def by_name(path: tuple[str, ...], shape: tuple[int, ...]) -> Declaration:
-    """For a user's array that declares nothing: one that is named as a matrix of the layer is treated as that."""
-    if not path or path[-1] not in MATRICES or len(shape) < 2:
-        return Declaration("default")
-    return MATRICES[path[-1]] if len(shape) == 3 else Declaration("matrix")
-
-
-def _labels_by_name(params: PyTree) -> PyTree:
-    return jax.tree.map_with_path(lambda path, leaf: by_name(path_names(path), leaf.shape).role, params)
+def _labels_by_shape(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: "matrix" if leaf.ndim == 3 else "default", params)
 
 
 def chain(

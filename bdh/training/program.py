@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 from bdh import runtime
 from bdh.core.chips import chip_of
 from bdh.errors import Error, first_line
+from bdh.migration import migrate_labels
 from bdh.training import costs, optimizer, step
 from bdh.training.batches import Share
 from bdh.training.config import MOST_STEPS, RunConfig
@@ -43,11 +44,17 @@ def _bytes(tree: PyTree) -> int:
 class Program:
     """Everything that runs on devices. Making one checks the config against the task and compiles nothing.
 
-    With `absent_mesh`, the batch is split as for a mesh of that shape, to plan for it.
+    With `absent_mesh`, the batch is split as for a mesh of that shape, to plan for it. `stored_names` are those in
+    the checkpoint that it is to resume.
     """
 
     def __init__(
-        self, task: Task, config: RunConfig, devices: list[jax.Device], absent_mesh: runtime.MeshConfig | None = None
+        self,
+        task: Task,
+        config: RunConfig,
+        devices: list[jax.Device],
+        absent_mesh: runtime.MeshConfig | None = None,
+        stored_names: Collection[str] = (),
     ) -> None:
         training = config.training
         if task.spans_batch and training.grad_accum_steps > 1:
@@ -62,12 +69,10 @@ class Program:
         if self.total_steps > MOST_STEPS:
             raise Error(f"training.epochs gives {self.total_steps:,} steps, and the limit is {MOST_STEPS:,}")
 
-        options = config.optimizer
-        if training.epochs:
-            options = dataclasses.replace(options, lr_schedule=dataclasses.replace(options.lr_schedule, num_iters=None))
-        self.optimizer_config = options
-        self.rate = optimizer.make_schedule(options, self.total_steps, task.width)
-        self._tx = optimizer.chain(options, self.rate, task.optimizer_labels)
+        self.rate = optimizer.make_schedule(config.optimizer, self.total_steps, task.width)
+        self._tx = optimizer.chain(
+            config.optimizer, self.rate, lambda params: migrate_labels(task.optimizer_labels(params), stored_names)
+        )
 
         initial = self._initializer(training.batch_size)
         shapes = jax.eval_shape(initial, self.seed)

@@ -15,7 +15,7 @@ from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.training import checkpoints, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
-from bdh.training.config import TrainingConfig
+from bdh.training.config import RunConfig, TrainingConfig
 from bdh.training.events import End, Record, Sink, Start
 from bdh.training.inheriting import inherited_variables
 from bdh.training.loop import Loop, validation_events
@@ -59,9 +59,18 @@ class Run:
 
 
 def train(
-    program: Program, folder: RunFolder | None, identity: Identity, detail: str, sinks: Sequence[Sink], history: bool
+    program: Program,
+    stated: RunConfig,
+    folder: RunFolder | None,
+    identity: Identity,
+    detail: str,
+    sinks: Sequence[Sink],
+    history: bool,
 ) -> Run:
-    """Starts or resumes a run. `detail` joins the first log line. Without `history`, it has each split's last line."""
+    """Starts or resumes a run. Without `history`, the result has each split's last line.
+
+    `stated` is the config as it was set, which the folder keeps. `detail` joins the first log line.
+    """
     config, task, options = program.config, program.task, program.config.training
     # All that can refuse a new run comes before its folder is made.
     program.check_size()
@@ -73,13 +82,13 @@ def train(
 
         def admit() -> None:
             claim.enter_context(home.claimed())
-            home.check(config)
-            home.check_identity(identity)
+            home.check(stated)
+            home.check_identity(identity, stated)
             _notice_stretch(program, home)
             home.set_aside()
 
         def prepare() -> None:
-            home.describe(config, identity, task.files())
+            home.describe(stated, identity, task.files())
             home.rewind(progress.step, progress.validating)
             if progress.step < program.total_steps:
                 device = f"{runtime.describe(program.mesh)}, {config.product_dtype()}"
@@ -184,7 +193,7 @@ def _first_state(program: Program, inherited: Variables | None) -> TrainState:
 def _notice_stretch(program: Program, folder: RunFolder) -> None:
     if not folder.has_checkpoint() or (before := folder.identity().total_steps) == program.total_steps:
         return
-    earlier = make_schedule(program.optimizer_config, before, program.task.width)
+    earlier = make_schedule(program.config.optimizer, before, program.task.width)
     steps = np.linspace(0, program.total_steps, 50).astype(np.int32)
     if not np.array_equal(earlier(steps), program.rate(steps)):
         logger.warning("The run grows from %d to %d steps, which stretches the schedule", before, program.total_steps)

@@ -8,14 +8,16 @@ import itertools
 import json
 import logging
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from etils import epath
 
-from bdh.config import build, to_dict
+from bdh.config import build, in_effect, to_dict
 from bdh.config.layers import Layer, binding_differences, flatten, nest
 from bdh.errors import Error, first_line, import_extra
+from bdh.migration import migrate, migrate_identity
 from bdh.storage.buckets import entries
 from bdh.storage.files import is_remote, is_stray, locked, write_atomically, writing
 from bdh.training import checkpoints, stored_code
@@ -26,22 +28,22 @@ logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
+CUSTOM = "custom"  # the task of a run that was given one
 IMPORTED = "imported"  # stands for the data of a run whose weights were trained elsewhere
 
 _RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
 _RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json"}
-_LENGTH_KEYS = ("training.max_iters", "training.epochs")
+LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
     """What run.json holds."""
 
-    task: str  # "language", "vision", or "custom" for a task passed to `bdh.train`
+    task: str  # "language", "vision" or CUSTOM
     data: str  # the task's fingerprint
     total_steps: int
     format_version: int = checkpoints.FORMAT_VERSION
-    presets: int = 1  # their edition when the run began
     subclass: str = ""  # the name of the user's subclass of the language task
 
 
@@ -85,16 +87,16 @@ class RunFolder:
         values = self._json("run.json")
         checkpoints.check_version(values.get("format_version"), self.path)
         try:
-            return Identity(**values)
+            return Identity(**migrate_identity(values))
         except TypeError as error:
             raise Error(f"{self.path / 'run.json'} is damaged: {error}") from error
 
     def stored_config(self) -> Layer:
         self.identity()
-        return self._json("config.json")
+        return migrate(nest(self._json("config.json")))
 
     def class_names(self) -> list[str]:
-        """Empty where a run has no classes, or is from before they were stored."""
+        """Empty where a run has stored none."""
         if not (path := self.path / "classes.json").exists():
             return []
         try:
@@ -120,42 +122,50 @@ class RunFolder:
         if not self.has_checkpoint():
             return
         if identity.data == IMPORTED:
-            raise self._refusal("it holds imported or merged weights, and no optimizer state")
+            raise self._refusal("it holds imported or merged weights, and no optimizer state", resumable=False)
         stored = self.stored_config()
         if stored.get("kind") != config.kind:
             raise self._refusal(f"it is a {stored.get('kind')} run")
         if changes := stored_code.changes(self.path, stored, config):
             raise self._refusal("; ".join(changes))
         # The parts are the same, so the present ones stand in for the stored ones, which must not run.
-        parts = {key: flatten(to_dict(config))[key] for key in stored_code.named(stored, type(config))}
-        differences = binding_differences(build(type(config), nest({**stored, **parts})), config)
+        parts = {key: flatten(to_dict(config))[key] for key in stored_code.named(stored)}
+        differences = binding_differences(in_effect(build(type(config), nest({**stored, **parts}))), in_effect(config))
         changes = [
-            f"{key} was {old!r}, is {new!r}" for key, (old, new) in differences.items() if key not in _LENGTH_KEYS
+            f"{key} was {old!r}, is {new!r}" for key, (old, new) in differences.items() if key not in LENGTH_KEYS
         ]
         if changes:
             raise self._refusal("; ".join(changes))
 
-    def check_identity(self, identity: Identity) -> None:
+    def check_task(self, task: str, subclass: str) -> None:
+        stored = self.identity() if self.has_checkpoint() else None
+        if stored and (stored.task, stored.subclass) != (task, subclass):
+            raise self._refusal(f"its task was {stored.subclass or stored.task}, is {subclass or task}")
+
+    def check_identity(self, identity: Identity, config: RunConfig) -> None:
         if not self.has_checkpoint():
             return
+        self.check_task(identity.task, identity.subclass)
         stored = self.identity()
-        if (stored.task, stored.subclass) != (identity.task, identity.subclass):
-            raise self._refusal(
-                f"its task was {stored.subclass or stored.task}, is {identity.subclass or identity.task}"
-            )
         if stored.data != identity.data:
-            raise self._refusal("the content of the dataset or its vocabulary has changed")
+            elsewhere = self.stored_config()["dataset"] != json.loads(json.dumps(to_dict(config)["dataset"]))
+            raise self._refusal("the content of the dataset or its vocabulary has changed", resumable=elsewhere)
         if identity.total_steps < stored.total_steps:
             raise self._refusal(
                 f"training.max_iters and training.epochs may only grow (from {stored.total_steps} steps), "
                 f"not shrink to {identity.total_steps}"
             )
 
-    def _refusal(self, reason: str) -> Error:
-        return Error(
-            f"cannot resume {self.path}: {reason}\n"
-            f"To start from its weights, use another --workdir with --config.training.init_from={self.path}"
-        )
+    def _refusal(self, reason: str, resumable: bool = True) -> Error:
+        lines, place = [f"cannot resume {self.path}: {reason}"], shlex.quote(str(self.path))
+        if resumable:
+            identity, trust = self.identity(), bool(stored_code.named(self.stored_config()))
+            command = f"bdh train --workdir={place}{' --trust_code' * trust}"
+            if identity.task == CUSTOM or identity.subclass:
+                command = f"bdh.train(workdir={str(self.path)!r}, task=your_task{', trust_code=True' * trust})"
+            lines.append(f"To resume it with its own config: {command}")
+        lines.append(f"To start from its weights, use another --workdir with --config.training.init_from={place}")
+        return Error("\n".join(lines))
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

@@ -16,12 +16,11 @@ from bdh.errors import Error
 @dataclasses.dataclass(frozen=True)
 class ScheduleConfig(Options):
     prefix = "optimizer.lr_schedule."
-    restarts_with_type = True
 
     type: Literal["constant", "cosine", "linear", "exponential", "step", "noam"] = option(
-        "constant", "A layer that changes it starts this table afresh."
+        "constant", "The shape of the rate after the warm-up."
     )
-    initial_lr: float | None = option(None, "The starting rate; learning_rate by default.", POSITIVE)
+    initial_lr: float | None = option(None, "burn_dragon's name for optimizer.learning_rate.", POSITIVE)
     warmup_steps: int | None = option(None, "Steps of linear warm-up; for noam, its peak.", NON_NEGATIVE)
     num_iters: int | None = option(
         None, "Steps to reach the last rate; the run's by default.", POSITIVE, only=("cosine", "linear")

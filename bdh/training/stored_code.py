@@ -19,6 +19,8 @@ from bdh.storage.files import digest
 
 T = TypeVar("T", bound=Options)
 
+KEYS = ("model.memory", "model.activation", "model.type", "vision.activation")  # the options that may name code
+
 
 def _own_parts(config: Options) -> dict[str, code.Code]:
     values = {key: functools.reduce(getattr, key.split("."), config) for key in code_keys(type(config))}
@@ -61,10 +63,10 @@ def digest_of(folder: epath.Path) -> str | None:
     return digest(sources)[:6] if sources else None
 
 
-def named(values: Layer, schema: type) -> dict[str, str]:
+def named(values: Layer) -> dict[str, str]:
     """The options of a stored config that name code."""
     flat = flatten(nest(values))
-    return {key: flat[key] for key in code_keys(schema) if isinstance(flat.get(key), str) and ":" in flat[key]}
+    return {key: flat[key] for key in KEYS if isinstance(flat.get(key), str) and ":" in flat[key]}
 
 
 def is_gone(text: str) -> bool:
@@ -97,7 +99,7 @@ def load(folder: epath.Path, key: str, text: str, trust_code: bool) -> Reference
 def changes(folder: epath.Path, stored: Layer, config: Options) -> list[str]:
     """How the user's parts differ from a stored run's. A file is known by its content, so it may move."""
     found, now = [], _own_parts(config)
-    for key, text in named(stored, type(config)).items():
+    for key, text in named(stored).items():
         part, content = now.get(key), _copy(folder, key, text)
         if not isinstance(part, Reference) or code.split(part)[1] != code.split(text)[1]:
             found.append(f"{key} was {text!r}, is {functools.reduce(getattr, key.split('.'), config)!r}")

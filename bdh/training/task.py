@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int, Key, PyTree
 
 from bdh.core import roles
-from bdh.training.optimizer import by_name, path_names
+from bdh.training.optimizer import path_names
 
 Variables = Mapping[str, PyTree]
 Artifact = str | np.ndarray
@@ -105,7 +105,7 @@ class Task(abc.ABC):
     width: int | None = None
     neuron_groups: int = 1
     unit: str = "items"
-    _undeclared_role: roles.Role | None = None  # None goes by the names of the layer's matrices
+    _undeclared_role: roles.Role = "default"
     _fits_itself_to_memory = False  # whether an accelerator's micro-batches are sized by an estimate
     _draws_on_device = False  # whether `artifacts` takes device arrays
     _tokens_a_row: int | None = None  # of a language task
@@ -210,8 +210,7 @@ class Task(abc.ABC):
         return roles.declared_by(self.init)
 
     def _declaration(self, path: tuple[str, ...], shape: tuple[int, ...]) -> roles.Declaration:
-        undeclared = roles.Declaration(self._undeclared_role) if self._undeclared_role else by_name(path, shape)
-        return self._declarations.lookup(path, shape) or undeclared
+        return self._declarations.lookup(path, shape) or roles.Declaration(self._undeclared_role)
 
     def micro_batch_rows(self, device: jax.Device) -> int | None:
         """Limits a step's memory, by accumulating gradients.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Check, Options, option
+from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Check, Options, Unused, option
 from bdh.errors import Error
 
 SCALE = Check(lambda x: 0 < x <= 1, "in (0, 1]")
@@ -40,6 +41,10 @@ class AugmentConfig(Options):
     solarize_prob: float = option(0.0, "Invert values above one half.", PROBABILITY)
     normalize_mean: tuple[float, ...] = option(_MEAN, "Subtracted from red, green and blue; ImageNet's by default.")
     normalize_std: tuple[float, ...] = option(_DEVIATION, "What they are then divided by.", POSITIVE)
+
+    def unused(self) -> Iterator[Unused]:
+        if not self.color_jitter_prob:
+            yield "brightness contrast saturation hue", "augment.color_jitter_prob is 0"
 
     def validate(self) -> None:
         if {len(self.normalize_mean), len(self.normalize_std)} - {1, 3}:

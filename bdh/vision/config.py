@@ -6,7 +6,8 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, PROBABILITY, Options, option, table
+from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, PROBABILITY, Options, Unused, option, table
+from bdh.config.options import fields
 from bdh.core.numerics import product_dtype
 from bdh.errors import Error
 from bdh.training.config import RunConfig, TrainingConfig
@@ -15,7 +16,6 @@ from bdh.vision.augment import SCALE, AugmentConfig
 from bdh.vision.data.config import ImagesConfig
 from bdh.vision.data.decoding import Framing, OwnSize
 from bdh.vision.encoder import EncoderConfig
-from bdh.vision.ignored import ignored_keys
 from bdh.vision.objectives.losses import DistillLossConfig
 from bdh.vision.saccade.foveation import Warp
 from bdh.vision.saccade.pyramid import PyramidMode
@@ -27,6 +27,8 @@ _SIGREG = ("lejepa", "saccade")
 _MASKING = ("mae", "lejepa", "saccade")
 _CROSS_VIEW = ("mae", "saccade")
 _CLASSIFY = ("classify",)
+_PROJECTION = "vision.projection_hidden_dim vision.projection_dim vision.projection_batch_norm"
+_OWN_RESOLUTION = "glimpses at a picture's own resolution do not use it; see mode.resolution"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +155,45 @@ class ModeConfig(Options):
         """Of all glimpses and eyes."""
         return self.glimpse_size**2 * self.num_glimpses * self.num_eyes
 
+    def unused(self) -> Iterator[Unused]:
+        if not self.cross_view:
+            yield "min_overlap", "mode.cross_view is off"
+        if self.type == "lejepa" and not self.recon_weight:
+            yield "mask_ratio loss_on_all_patches decoder_hidden_dim", "mode.recon_weight is 0"
+        if not self.local_views:
+            yield "local_size local_min_scale local_max_scale", "mode.local_views is 0"
+        if self.type == "saccade":
+            yield from self._unused_by_saccades()
+
+    def _unused_by_saccades(self) -> Iterator[Unused]:
+        yield "teacher.patches", "a saccade model learns from the summary alone"
+        if self.memory == "canvas":
+            yield "cell_size gaze_code decoder_hidden_dim", "mode.memory=canvas has its own stem and decoder"
+        if self.memory != "features":
+            yield "eye_sync cross_eye_steps memory_dim", "only mode.memory=features has it"
+        if self.num_eyes == 1:
+            yield "eye_sync", "mode.num_eyes is 1"
+        if not self.distill_weight:
+            yield "teacher", "mode.distill_weight is 0"
+        if not self.cross_view:
+            yield "mask_ratio loss_on_all_patches", "mode.cross_view is off"
+        if self.own_resolution:
+            yield "pyramid_mode subsamples" + " pyramid_levels" * (self.memory != "features"), _OWN_RESOLUTION
+        if self.memory == "synapses" and not self.pixel_weight:
+            yield "cell_size", "mode.pixel_weight is 0"
+        if not self.lejepa_weight:
+            yield "views sigreg_weight sigreg_directions", "mode.lejepa_weight is 0"
+        if self.gaze != "learned":
+            yield "gaze_noise gaze_discount detach_policy_from_recon gdpo", f"mode.gaze is {self.gaze}"
+        if self.detach_policy_from_recon:
+            yield "gaze_discount", "no gradient passes through the sampler"
+        if not self.gdpo.enabled:
+            yield (
+                " ".join(f"gdpo.{name}" for name in fields(GDPOConfig) if name != "enabled")
+                + " learn_gaze_noise hard_reward reward_scale policy_updates classify_reward_weight",
+                "the gaze does not learn by GDPO",
+            )
+
     def validate(self) -> None:
         if (self.min_glimpses or 0) > self.num_glimpses:
             raise Error(f"mode.min_glimpses must not exceed mode.num_glimpses ({self.num_glimpses})")
@@ -261,5 +302,23 @@ class VisionConfig(RunConfig):
         """For glimpses, whose samples are not evenly spaced."""
         return dataclasses.replace(self.augment, blur_prob=0.0)
 
-    def ignored(self) -> Iterator[tuple[str, str]]:
-        yield from ignored_keys(self)
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        mode = self.mode
+        if mode.type in ("mae", "classify"):
+            yield _PROJECTION, f"{mode.type} has no projection head"
+        if mode.type != "saccade":
+            return
+        yield (
+            "vision.patch_size vision.pos_encoding vision.steps vision.use_cls_token vision.local_heads "
+            "training.rollout_min_steps training.rollout_max_steps training.rollout_backprop_steps",
+            "a saccade model has glimpses; see mode.glimpse_patch_size, mode.num_glimpses and mode.inner_steps",
+        )
+        if not (mode.lejepa_weight or mode.distill_weight):
+            yield _PROJECTION, "mode.lejepa_weight and mode.distill_weight are 0"
+        if mode.memory == "canvas":
+            yield "vision.patch_embed_mode", "mode.memory=canvas has its own stem"
+        if mode.memory == "synapses":
+            yield "vision.attention_mode", "mode.memory=synapses has causal attention"
+        if mode.own_resolution:
+            yield "augment.resize_short augment.blur_prob", _OWN_RESOLUTION

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import flax.linen as nn
@@ -11,7 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import PyTree
 
-from bdh.config import NON_NEGATIVE, POSITIVE, Check, Code, Options, option, same_option
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Code, Options, Unused, option, same_option
 from bdh.config.options import fields
 from bdh.core import dropout
 from bdh.core.chips import current_chip
@@ -36,14 +37,14 @@ class EncoderConfig(Options):
 
     type: Literal["bdh", "vit"] = option("bdh", "vit is the baseline, with a transformer block for each round.")
     image_size: int = option(224, "The side of a view, in pixels.", POSITIVE)
-    patch_size: int = option(16, "The side of a patch.", POSITIVE)
+    patch_size: int = option(4, "The side of a patch.", POSITIVE)
     in_channels: int = option(3, "3 for colour, 1 for grey.", Check(lambda x: x in (1, 3), "1 or 3"))
     patch_embed_mode: Literal["linear", "conv", "identity"] = option(
-        "linear", "One projection, a convolutional stem, or a patch's own pixels as its vector."
+        "conv", "One projection, a convolutional stem, or a patch's own pixels as its vector."
     )
     pos_encoding: Literal["learned2d", "sine_cosine2d", "none"] = option("learned2d", "How a patch knows its place.")
     embed_dim: int = option(256, "The width d.", POSITIVE)
-    steps: int = option(6, "Rounds of the layer.", POSITIVE)
+    steps: int = option(2, "Rounds of the layer.", POSITIVE)
     n_head: int = same_option(LayerOptions, "n_head")
     mlp_internal_dim_multiplier: int = same_option(LayerOptions, "mlp_internal_dim_multiplier", default=4)
     share_weights: bool = option(True, "All rounds use one layer, or else each has its own.", only=_BDH)
@@ -55,12 +56,16 @@ class EncoderConfig(Options):
     relu_threshold: float = same_option(LayerOptions, "relu_threshold", only=_BDH)
     activation: ActivationName | Code = same_option(LayerOptions, "activation", only=_BDH)
     top_k: int | None = same_option(LayerOptions, "top_k", only=_BDH)
-    use_cls_token: bool = option(True, "The summary is a token of its own, or else the mean of the patches.")
+    use_cls_token: bool = option(False, "The summary is a token of its own, or else the mean of the patches.")
     projection_hidden_dim: int = option(512, "The projection head's hidden width.", POSITIVE)
     projection_dim: int = option(384, "Its output width; in distillation, the teacher's.", POSITIVE)
     projection_batch_norm: bool = option(False, "Batch norm on its hidden layer.")
     fused_kernels: bool = same_option(LayerOptions, "fused_kernels", only=_BDH)
     dtype: DType = same_option(LayerOptions, "dtype")
+
+    def unused(self) -> Iterator[Unused]:
+        if self.activation != "top_k":
+            yield "top_k", "vision.activation is not top_k"
 
     def validate(self) -> None:
         self.layer_options()

@@ -1,4 +1,4 @@
-"""Classifies a folder of photos on a CPU. It is also the layer under any other config with mode.type=classify.
+"""Classifies a folder of photos on a CPU, with local heads, which the paper's layer lacks.
 
 bdh vision --config=classify --config.dataset.type=image_folder --config.dataset.path=photos
 """

@@ -1,6 +1,6 @@
 """ImageNet at 224 pixels, under the imagenet_ presets. For an accelerator; sized by arithmetic, and not yet run on one.
 
-bdh vision --config=imagenet --config.mode.type=classify --config.dataset.path=FOLDER
+bdh vision --config=imagenet --config=classify --config.dataset.path=FOLDER
 """
 
 

@@ -12,7 +12,7 @@ train fixed --config.mode.gaze=fixed "$@"
 train random --config.mode.gaze=random "$@"
 train wiped --config.mode.wipe_memory "$@"
 # 40 × 40 pixels, a little more than the glimpses' 1,536 samples, for a classifier of the same width.
-train downsample --config.mode.type=classify --config.mode.label_smoothing=0 --config.vision.image_size=40 \
+train downsample --config=classify --config.mode.label_smoothing=0 --config.vision.image_size=40 \
   --config.vision.patch_size=8 "$@"
 train large --config.dataset.side=100 --config.dataset.clutter=8 "$@"
 bdh compare "$folder"

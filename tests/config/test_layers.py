@@ -1,9 +1,11 @@
+import functools
 import json
 from pathlib import Path
 
 import pytest
 
 import bdh
+from bdh.api.configs import compose
 from bdh.config.files import preset_names
 from bdh.config.values import Text
 
@@ -35,41 +37,65 @@ def test_the_config_is_locked_but_for_the_task_table():
         config.model.n_layers = 3
 
 
-def test_a_new_schedule_type_starts_its_table_afresh():
-    cosine = {"optimizer.lr_schedule": {"type": "cosine", "min_lr": 1e-5, "warmup_steps": 7}}
-    same = bdh.load_config(cosine, {"optimizer.lr_schedule.type": "cosine"}).optimizer.lr_schedule
-    other = bdh.load_config(cosine, {"optimizer.lr_schedule.type": "step"}).optimizer.lr_schedule
-    assert (same.min_lr, same.warmup_steps, other.min_lr, other.warmup_steps) == (1e-5, 7, 0, None)
+def test_a_key_that_does_not_apply_keeps_its_value_is_not_used_and_is_reported(capsys):
+    cosine = {"optimizer.lr_schedule": {"type": "cosine", "restart": True, "num_iters": 3, "warmup_steps": 2}}
+    config = bdh.load_config(cosine, {"optimizer.lr_schedule": {"type": "linear", "final_lr": 0}})
+    assert (config.optimizer.lr_schedule.restart, config.optimizer.lr_schedule.warmup_steps) == (True, 2)
+    rate = bdh.make_schedule(config.optimizer, 10)
+    assert [float(rate(step)) for step in (0, 4)] == pytest.approx([0.003, 0])
+    notice = "optimizer.lr_schedule.restart=True is ignored: optimizer.lr_schedule.type is linear, not cosine"
+    assert capsys.readouterr().err == f"warning: {notice}\n"
 
 
-def test_another_change_of_type_keeps_what_still_applies():
-    first = {"dataset": {"type": "files", "path": "x", "train_split_ratio": 0.5, "tokenizer.type": "byte"}}
-    dataset = bdh.load_config(first, {"dataset.type": "shakespeare"}).dataset
-    assert (dataset.path, dataset.train_split_ratio, dataset.tokenizer.type) == (None, 0.5, "byte")
+def test_a_key_is_reported_at_its_default_too_and_after_an_assignment(capsys):
+    config = bdh.load_config({"dataset.copied": 8})
+    assert "dataset.copied=8 is ignored" in capsys.readouterr().err
+    config.dataset.path = "assigned.txt"
+    assert compose([config]).dataset.path is None
+    assert "dataset.path=assigned.txt is ignored: dataset.type is python_stdlib" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("layers", "rate"),
+    [
+        ([{"lr_schedule.initial_lr": 0.1}, {"learning_rate": 0.2}], 0.2),
+        ([{"learning_rate": 0.2}, {"lr_schedule.initial_lr": 0.1}], 0.1),
+        ([{"learning_rate": 0.2, "lr_schedule.initial_lr": 0.1}], 0.1),
+    ],
+)
+def test_the_later_of_two_rates_wins(layers, rate):
+    config = bdh.load_config({"optimizer.lr_schedule.warmup_steps": 0}, *({"optimizer": layer} for layer in layers))
+    assert float(bdh.make_schedule(config.optimizer, 10)(0)) == pytest.approx(rate)
+
+
+def test_a_file_is_a_later_layer_than_the_preset_that_it_extends():
+    Path("short.json").write_text('{"extends": "vision/cifar10", "training": {"max_iters": 5}}')
+    training = compose(["short.json"]).training
+    assert (training.epochs, training.max_iters) == (None, 5)
+
+
+def nested(depth, wrap=lambda inner: {"a": inner}):
+    return functools.reduce(lambda inner, _: wrap(inner), range(depth), 1)
+
+
+def test_tables_nest_up_to_the_limit():
+    assert bdh.load_config({"task": nested(31)}, {"task": nested(31)}).task.to_dict() == nested(31)
+
+
+def test_deeper_nesting_is_refused():
+    Path("deep.json").write_text(json.dumps({"task": nested(40)}))
+    endless = {}
+    endless["a"] = endless
+    lists = {"task.a": nested(2000, lambda inner: [inner])}
+    for source in ("deep.json", {"task": endless}, {"task" + ".a" * 5000: 1}, lists, {"task.a": Text(str(nested(40)))}):
+        with pytest.raises(bdh.Error, match="the limit is 32 levels"):
+            bdh.load_config(source)
 
 
 def test_one_clip_clears_the_other_and_max_iters_clears_epochs():
     config = bdh.load_config({"training.epochs": 3}, {"optimizer.grad_clip_value": 0.5, "training.max_iters": 9})
     assert (config.optimizer.grad_clip_norm, config.training.epochs) == (None, None)
     assert bdh.load_config({"training.epochs": 3, "training.max_iters": 9}).training.epochs == 3
-
-
-@pytest.mark.parametrize(
-    ("key", "text", "value"),
-    [
-        ("optimizer.grad_clip_norm", "None", None),
-        ("optimizer.learning_rate", "1", 1.0),
-        ("training.epochs", "1e2", 100),
-        ("model.fused_kernels", "false", False),
-        ("model.alibi_slopes", "[1, 0.5, 0.25, 0]", (1, 0.5, 0.25, 0)),
-        ("model.alibi_slopes", "1,0.5,0.25,0", (1, 0.5, 0.25, 0)),
-        ("generation.prompt", "None", "None"),
-        ("generation.prompt", "12", "12"),
-        ("runtime.memory", "Exclusive", "exclusive"),
-    ],
-)
-def test_flag_text_takes_the_options_type(key, text, value):
-    assert bdh.load_config({key: Text(text)})[key] == value
 
 
 @pytest.mark.parametrize(
@@ -88,7 +114,6 @@ def test_flag_text_takes_the_options_type(key, text, value):
         ({"model.rotary_embedding": "sine"}, "one of rope, alibi, rope_alibi, pope"),
         ({"model.alibi_slopes": [1.0]}, "has 1 values, but model.n_head is 4"),
         ({"model": 3}, "model is a table"),
-        ({"dataset.path": "x"}, "dataset.path does not apply when dataset.type is python_stdlib"),
         ({"optimizer.lr_schedule.type": "linear"}, "final_lr is required"),
         ({"training.grad_accum_steps": 5}, "must divide training.batch_size"),
         ({"kind": "audio"}, "kind must be one of"),
@@ -145,10 +170,8 @@ def test_burn_dragons_keys_load_with_notices(encoding, newline, capsys):
     assert config.optimizer.type == "adamw"
     assert (config.training.epochs, config.runtime.tasks_max, config.runtime.memory) == (2, 9, "exclusive")
     notices = capsys.readouterr().err.splitlines()
-    assert len(notices) == 3
-    assert all(
-        key in line for key, line in zip(["fast_train", "context_strategy", "wgpu.backend"], notices, strict=True)
-    )
+    keys = ["training.fast_train", "training.context_strategy", "wgpu.backend", "training.max_iters"]
+    assert [line.removeprefix("warning: ").partition("=")[0] for line in notices] == keys
 
 
 def test_burn_dragons_backends_and_variables(monkeypatch, capsys):

@@ -1,107 +1,122 @@
-"""Presets give way to users' choices, and a run keeps those that it began with.
+"""Over any preset, setting a key changes that key alone, or is refused."""
 
-tests/data/presets.json has each edition's presets, as they differ from the built-in defaults. Before a release that
-adds an edition or a preset, record it with `python -m tests.config.test_presets`.
-"""
+import functools
+import typing
 
-import copy
-import json
-import shutil
-import types
-from pathlib import Path
-
-import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import bdh
-from bdh.api import configs, presets
-from bdh.cli import main
+from bdh.api import configs
+from bdh.api.kinds import KINDS
 from bdh.config import to_dict
 from bdh.config.files import preset_names
 from bdh.config.layers import flatten
-from tests.helpers import DATA, assert_close
-from tests.training.stored_runs import CONFIGS
+from bdh.config.options import walk
 
-RECORDED = json.loads((DATA / "presets.json").read_text())
+ONE_CHOICE = [
+    {"optimizer.grad_clip_norm", "optimizer.grad_clip_value"},
+    {"training.epochs", "training.max_iters"},
+    {"model.alibi_slopes", "model.memory_span"},
+    {"optimizer.learning_rate", "optimizer.lr_schedule.initial_lr"},
+]
+EXAMPLES = {bool: [True, False], int: [1, 3, 8], float: [0.5, 2.0], type(None): [None]}
 
 
-def differences(config):
-    values, defaults = (flatten(json.loads(json.dumps(to_dict(each)))) for each in (config, type(config)()))
-    return {key: value for key, value in values.items() if value != defaults[key]}
+def values_of(kind):
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Literal:
+        return list(arguments)
+    if origin is tuple:
+        return [(value,) * count for value in values_of(arguments[0])[:1] for count in (1, 4)]
+    if origin is dict:
+        return [{"rate": 0.5}]
+    if kind is str or getattr(kind, "__supertype__", None) is str:
+        return ["text"]
+    return EXAMPLES.get(kind) or [
+        value for each in arguments if not isinstance(each, list) for value in values_of(each)
+    ]
 
 
-@pytest.mark.parametrize("edition", range(1, presets.EDITION + 1))
-def test_each_edition_of_the_presets_is_as_it_was_released(edition):
-    run = types.SimpleNamespace(has_checkpoint=lambda: True, stored_config=dict)
-    run.identity = lambda: types.SimpleNamespace(presets=edition)
-    for name, values in RECORDED[str(edition)].items():
-        assert differences(configs.composed([name], resumed=run).config) == values, "see bdh/api/presets.py"
+@functools.cache
+def settings_of(preset):
+    schema = KINDS["vision" if preset.startswith("vision/") else "language"].schema
+    own = [("model.memory", "tests.core.rules:Decaying")] * (not preset.startswith("vision/"))
+    return own + [(key, value) for key, field, _ in walk(schema) for value in values_of(field.type)]
+
+
+@functools.cache
+def as_shipped(preset):
+    return flatten(to_dict(configs.stated([preset])))
+
+
+def check_changes_one_key(preset, key, value, capsys):
+    before = as_shipped(preset)
+    try:
+        after = flatten(to_dict(configs.stated([preset, {key: value}])))
+    except bdh.Error:
+        return
+    wanted = flatten({key: value})
+    assert {name: after[name] for name in wanted} == wanted
+    changed = {name for name in after if after[name] != before.get(name)}
+    assert changed <= wanted.keys() | next((pair for pair in ONE_CHOICE if key in pair), set())
+
+    said, used = capsys.readouterr().err, flatten(to_dict(configs.compose([preset, {key: value}])))
+    for name in after:
+        if used.get(name) != after[name] and not (name in ONE_CHOICE[1] | ONE_CHOICE[3] and name != key):
+            assert any(line.startswith(f"warning: {name.removesuffix('.rate')}=") for line in said.splitlines()), name
+
+
+@settings(max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_a_key_changes_alone_and_is_used_or_reported(capsys, data):
+    preset = data.draw(st.sampled_from(preset_names()))
+    check_changes_one_key(preset, *data.draw(st.sampled_from(settings_of(preset))), capsys)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("how", ["library", "command"])
-def test_a_released_run_resumes_by_what_started_it(how):
-    shutil.copytree(DATA / "format_1" / "language", "run")
-    sources = [*CONFIGS["language"], {"training.max_iters": 4}]
-    if how == "library":
-        config = copy.deepcopy(bdh.load_config(*sources))
-        assert config.optimizer.type == "muon"
-        bdh.train(config, "run")
-    else:
-        for index, source in enumerate(sources):
-            Path(f"{index}.json").write_text(json.dumps(source))
-        assert (
-            main(["train", "--workdir=run", "-c", "configs/base.py", *(f"-c{index}.json" for index in range(4))]) == 0
-        )
-    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
-    expected = json.loads((DATA / "format_1" / "expected.json").read_text())["language"]["losses"]
-    assert_close(np.array([line["loss"] for line in lines if line["split"] == "train"]), np.array(expected), 1e-3)
-    assert json.loads(Path("run/run.json").read_text())["presets"] == 1
-
-
-def test_a_users_own_choice_is_not_taken_for_the_presets():
-    shutil.copytree(DATA / "format_1" / "language", "run")
-    with pytest.raises(bdh.Error, match=r"optimizer\.type was 'adamw', is 'muon'"):
-        bdh.train(bdh.load_config(*CONFIGS["language"], {"optimizer.type": "muon"}), "run")
+@pytest.mark.parametrize("preset", preset_names())
+def test_that_holds_for_every_key_and_each_choice_of_a_type(preset, capsys):
+    last = dict(settings_of(preset)[::-1])
+    choices = [(key, value) for key, value in settings_of(preset) if isinstance(value, str) and value != last[key]]
+    for key, value in [*last.items(), *choices]:
+        check_changes_one_key(preset, key, value, capsys)
 
 
 @pytest.mark.parametrize(
-    ("changes", "shifted", "span"),
+    ("preset", "changes", "kept"),
     [
-        ({"model.n_head": 8, "model.memory": "delta"}, 1, 100),
-        ({"model.n_head": 1}, 0, 100),
-        ({"model.alibi_slopes": [1, 1, 0, 0]}, 1, None),
-        ({"model.rotary_embedding": "rope"}, 0, None),
-        ({"model.rotary_embedding": "rope_alibi", "model.shifted_heads": 2}, 2, None),
-        ({"model.type": "transformer"}, 0, 100),
-        ({"model.memory": "bdh.benchmark.stepwise:Decaying"}, 0, None),
-        ({"training.init_from": str(DATA / "format_1" / "language")}, 0, None),
+        ("shakespeare_best", {"model.rotary_embedding": "rope_alibi"}, {"model.share_weights": False}),
+        ("shakespeare", {"model.n_head": 1}, {"model.shifted_heads": 1}),
+        ("paper", {"optimizer.lr_schedule.type": "cosine"}, {"optimizer.lr_schedule.warmup_steps": 1000}),
+        ("base", {"training.fast_train": True}, {"optimizer.type": "muon"}),
+        ("vision/base", {"mode.type": "classify"}, {"vision.local_heads": 0}),
     ],
 )
-def test_the_bases_departures_give_way(changes, shifted, span):
-    edited = bdh.load_config()
-    edited.update_from_flattened_dict(changes)
-    for source in (changes, edited)[: 1 if "training.init_from" in changes else 2]:
-        model = configs.compose([source]).model
-        assert model.shifted_heads == shifted
-        assert model.memory_span == span or model.alibi_slopes
+def test_an_ablation_keeps_the_rest(preset, changes, kept):
+    config = bdh.load_config(preset, changes)
+    assert {key: config[key] for key in kept} == kept
 
 
-def test_the_bases_batch_still_splits_in_three():
-    assert bdh.load_config({"training.grad_accum_steps": 3}).training.batch_size == 12
-    assert bdh.load_config({"training.grad_accum_steps": 2}).training.batch_size == 4
+def test_a_batch_that_does_not_split_is_refused():
+    with pytest.raises(bdh.Error, match=r"grad_accum_steps \(3\) must divide training.batch_size \(4\)"):
+        bdh.load_config({"training.grad_accum_steps": 3})
 
 
-def test_a_departure_that_the_user_asks_for_is_never_dropped():
-    with pytest.raises(bdh.Error, match=r"transformer cannot serve model\.shifted_heads=1"):
-        bdh.load_config({"model.type": "transformer", "model.shifted_heads": 1})
+@pytest.mark.parametrize("name", preset_names())
+def test_a_preset_reports_nothing_and_neither_does_its_whole_config(name, capsys):
+    configs.compose([bdh.load_config(name)])
+    assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("name", ["official", "paper", "large", "small"])
-def test_the_accelerators_presets_have_the_papers_layer(name):
+@pytest.mark.parametrize("name", ["base", "official", "paper", "large", "small"])
+def test_the_baselines_have_the_papers_layer(name):
     assert configs.compose([name]).model.departures() == []
 
 
-if __name__ == "__main__":
-    RECORDED[str(presets.EDITION)] = {name: differences(configs.compose([name])) for name in preset_names()}
-    (DATA / "presets.json").write_text(json.dumps(RECORDED) + "\n")
+def test_the_base_keeps_its_decay_and_the_accelerators_presets_theirs():
+    assert configs.compose(["base"]).model.slopes == pytest.approx([1, 0.6, 0.13, 0.01], abs=0.005)
+    assert configs.compose(["small"]).model.slopes == tuple(2 ** (-head / 4) for head in range(4))
+    official = configs.compose(["official"])
+    assert (official.model.slopes, float(bdh.make_schedule(official.optimizer, 10)(0))) == (None, pytest.approx(1e-3))

@@ -92,10 +92,23 @@ def test_a_mesh_changes_nothing(scheme, shape):
 @pytest.mark.parametrize(("attention", "tokens"), [("row_l1", 5), ("row_l1", 40), ("softmax", 5)])
 def test_bidirectional_attention(attention, tokens):
     v = np.random.default_rng(0).normal(size=(2, tokens, 8)).astype(np.float32)
-    variables = jax.tree.map(lambda w: 15 * np.asarray(w), jax.jit(bdh.BDHLayer(8, 2).init)(jax.random.key(1), v))
+    variables = jax.tree.map(
+        lambda w: 15 * np.asarray(w), jax.jit(bdh.BDHLayer(n_embd=8, n_head=2).init)(jax.random.key(1), v)
+    )
 
     def result(**options):
-        layer, keys = bdh.BDHLayer(8, 2, 4, 2, attention, dropout=0.2, **options), {"dropout": jax.random.key(0)}
+        layer, keys = (
+            bdh.BDHLayer(
+                n_embd=8,
+                n_head=2,
+                mlp_internal_dim_multiplier=4,
+                n_layer=2,
+                attention=attention,
+                dropout=0.2,
+                **options,
+            ),
+            {"dropout": jax.random.key(0)},
+        )
 
         def loss(params, v):
             return jnp.sin(layer.apply({"params": params}, v, train=True, rngs=keys)[0]).sum()
@@ -124,7 +137,10 @@ def test_sixteen_bits_stay_near(dtype, tolerance):
 def test_float16_does_not_overflow_at_the_official_width(fused):
     """One head of the official shape, whose scores and ρ both lie far beyond float16's 65,504."""
     layers = [
-        bdh.BDHLayer(256, 1, 32, block_size=8, dtype=dtype, fused_kernels=fused) for dtype in ("float32", "float16")
+        bdh.BDHLayer(
+            n_embd=256, n_head=1, mlp_internal_dim_multiplier=32, block_size=8, dtype=dtype, fused_kernels=fused
+        )
+        for dtype in ("float32", "float16")
     ]
     rng = np.random.default_rng(0)
     v = rng.standard_normal((1, 16, 256), np.float32)

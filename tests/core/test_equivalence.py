@@ -24,7 +24,7 @@ each_path = pytest.mark.parametrize("fused", [False, True], ids=["general", "tun
 def make(scheme, **changes):
     options = {"n_layer": 2, "n_embd": 8, "n_head": 2, "mlp_internal_dim_multiplier": 3, "block_size": 8}
     options |= {"relu_threshold": 0.05, "dropout": 0.25, "alibi_slopes": (0.7, 0.05)}
-    return bdh.BDH(bdh.BDHConfig(VOCABULARY, rotary_embedding=scheme, **options | changes))
+    return bdh.BDH(bdh.BDHConfig(vocab_size=VOCABULARY, rotary_embedding=scheme, **options | changes))
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def test_default_slopes_are_burn_dragons():
 @pytest.mark.parametrize(("attention", "tokens"), [("row_l1", 5), ("row_l1", 40), ("softmax", 5)])
 def test_bidirectional_attention_follows_its_formula_on_both_paths(attention, tokens):
     v = jax.random.normal(jax.random.key(0), (2, tokens, 8))
-    layers = [bdh.BDHLayer(8, 2, attention=attention, fused_kernels=fused) for fused in (False, True)]
+    layers = [bdh.BDHLayer(n_embd=8, n_head=2, attention=attention, fused_kernels=fused) for fused in (False, True)]
     variables = jax.tree.map(lambda w: 15 * w, jax.jit(layers[0].init)(jax.random.key(1), v))
 
     def norm(a):
@@ -59,7 +59,7 @@ def test_bidirectional_attention_follows_its_formula_on_both_paths(attention, to
 
 
 def test_wrong_shapes_are_named():
-    model = bdh.BDH(bdh.BDHConfig(9, n_layer=1, n_embd=8, mlp_internal_dim_multiplier=2))
+    model = bdh.BDH(bdh.BDHConfig(vocab_size=9, n_layer=1, n_embd=8, mlp_internal_dim_multiplier=2))
     tokens = np.zeros((2, 3), int)
     variables = jax.jit(model.init)(jax.random.key(0), tokens)
     with pytest.raises(bdh.Error, match="tokens must be integers of shape"):

@@ -1,7 +1,6 @@
 """Options are checked where a module is built, and only the parts that a path names reach it."""
 
 import dataclasses
-import inspect
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +19,12 @@ from bdh.language.stepping import Stepper, make_stepper
 from tests.core.rules import Decaying
 from tests.helpers import assert_close
 
+SMALL = {"vocab_size": 9, "n_embd": 8, "n_head": 2, "mlp_internal_dim_multiplier": 2}
+
 
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
-    logs.log_once.cache_clear()
+    logs._said.clear()
 
 
 @pytest.mark.parametrize(
@@ -34,17 +35,13 @@ def _nothing_said_yet():
         ({"dropout": 1.5}, r"dropout must be in \[0, 1\)"),
         ({"n_head": 3}, "must divide the 64 neurons"),
         ({"dtype": "int8"}, "dtype must be one of"),
-        ({"alibi_slopes": (1.0,)}, "has 1 values"),
+        ({"alibi_slopes": (1.0,), "rotary_embedding": "alibi"}, "has 1 values"),
         ({"memory": "hebian"}, "one of hebbian, delta, file.py:Name or package.module:Name"),
         ({"memory": dict}, "must be a subclass of bdh.Memory"),
         ({"memory": Decaying, "memory_options": {"rat": 1}}, "memory_options.rat is no field of Decaying; it has rate"),
-        ({"memory": Decaying, "decay": "gated"}, "memory=Decaying owns its decay"),
         ({"memory": Decaying(rate=1)}, "takes the class Decaying"),
-        ({"memory_options": {"rate": 1}}, "memory=hebbian has none"),
         ({"memory": "delta", "detach_attention": True}, "detach_attention cannot serve memory=delta"),
-        ({"memory": "delta", "attention": "softmax"}, "memory=delta needs causal attention"),
         ({"decay": "learned", "alibi_slopes": (4, 1, 1, 1)}, "must be below 4"),
-        ({"top_k": 3}, "top_k needs activation=top_k"),
         ({"top_k": 17, "activation": "top_k"}, "the 16 neurons of a head"),
         ({"activation": jnp.sum}, "activation=sum must return an array of the shape"),
         ({"activation": "absent.py:f"}, "absent.py cannot be read"),
@@ -59,11 +56,14 @@ def test_a_layer_is_checked_when_it_is_built(options, message):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: bdh.BDHLayer(16, 1, alibi_slopes=[0.5]), "alibi_slopes=(0.5,) is ignored: rope has no decay"),
+        (lambda: bdh.BDHLayer(16, n_head=1, alibi_slopes=[0.5]), "alibi_slopes=(0.5,) is ignored: rope has no decay"),
         (lambda: bdh.BDHConfig(n_head=1, alibi_slopes=[0.5], rotary_embedding="pope"), "pope has no decay"),
         (lambda: bdh.BDHLayer(16, attention="softmax", block_size=4), "block_size=4 is ignored"),
-        (lambda: bdh.BDHConfig(memory=Decaying, rotary_embedding="pope"), "Decaying owns its positions"),
-        (lambda: bdh.load_config({"model": {"type": "transformer", "block_size": 4}}), "block_size=4 is ignored"),
+        (lambda: bdh.BDHConfig(memory=Decaying, rotary_embedding="pope"), "Decaying owns its keys, positions"),
+        (lambda: bdh.BDHLayer(16, memory=Decaying, decay="gated"), "decay=gated is ignored"),
+        (lambda: bdh.BDHLayer(16, memory_options={"rate": 1}), "memory=hebbian is no rule of your own"),
+        (lambda: bdh.BDHLayer(16, memory="delta", attention="softmax"), "memory=delta is ignored"),
+        (lambda: bdh.BDHLayer(16, top_k=3), "top_k=3 is ignored: activation=relu is not top_k"),
     ],
 )
 def test_an_ignored_option_is_reported_once(build, message, capsys):
@@ -76,25 +76,12 @@ def test_options_that_apply_are_not_reported(capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_the_released_arguments_keep_their_order_and_defaults():
-    def defaults(owner):
-        return [(name, each.default) for name, each in inspect.signature(owner).parameters.items()][:13]
-
-    positions = [("rotary_embedding", "rope"), ("alibi_slopes", None)]
-    last = [("detach_attention", False), ("fused_kernels", True), ("block_size", None), ("dtype", "auto")]
-    assert defaults(bdh.BDHLayer) == [
-        *[("n_embd", inspect.Parameter.empty), ("n_head", 4), ("mlp_internal_dim_multiplier", 4), ("n_layer", 1)],
-        *[("attention", "causal"), *positions, ("relu_threshold", 0.0), ("dropout", 0.0), *last],
-    ]
-    assert defaults(bdh.BDHConfig) == [
-        *[("vocab_size", None), ("n_layer", 6), ("n_embd", 256), ("n_head", 4), ("mlp_internal_dim_multiplier", 128)],
-        *[("dropout", 0.1), ("relu_threshold", 0.0), *positions, *last],
-    ]
+def test_a_dtype_may_be_given_as_one():
     assert bdh.BDHLayer(16, dtype=jnp.bfloat16).clone(n_layer=2).dtype == "bfloat16"
 
 
 def test_an_unknown_part_takes_the_general_path_with_one_line(capsys):
-    model = bdh.BDH(bdh.BDHConfig(9, 1, 8, 2, 2, activation=jnp.tanh))
+    model = bdh.BDH(bdh.BDHConfig(n_layer=1, **SMALL, activation=jnp.tanh))
     for length in (2, 3):
         jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, length), int))
     assert capsys.readouterr().err == "No fast path implements activation=tanh; taking the general path\n"
@@ -118,7 +105,7 @@ def test_a_new_position_scheme_never_runs_as_another(monkeypatch):
 def test_an_edit_to_the_equations_reaches_training_sampling_analysis_and_vision(monkeypatch):
     stock = equations.layer
     monkeypatch.setattr(equations, "layer", lambda *given: (out := stock(*given))._replace(v=0 * out.v + given[2]))
-    config, tokens = bdh.BDHConfig(9, 2, 8, 2, 2, relu_threshold=0.0123), np.array([[1, 2, 3]])  # compiled nowhere else
+    config, tokens = bdh.BDHConfig(n_layer=2, **SMALL, relu_threshold=0.0123), np.array([[1, 2, 3]])
     model = bdh.BDH(config)
     variables = jax.jit(model.init)(jax.random.key(0), tokens)
     embedded = np.asarray(variables["params"]["embed"])[tokens]

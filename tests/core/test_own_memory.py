@@ -18,7 +18,11 @@ pytestmark = pytest.mark.thorough
 
 
 def make(**options):
-    return bdh.BDH(bdh.BDHConfig(11, 2, 8, 2, 3, 0.25, **options))
+    return bdh.BDH(
+        bdh.BDHConfig(
+            vocab_size=11, n_layer=2, n_embd=8, n_head=2, mlp_internal_dim_multiplier=3, dropout=0.25, **options
+        )
+    )
 
 
 def init(model):
@@ -93,7 +97,9 @@ def test_data_parallel_devices_give_the_gradients_of_plain_autodiff():
 
 
 def test_training_never_keeps_a_state_for_every_token():
-    model = bdh.BDH(bdh.BDHConfig(11, 1, 64, 1, 4, memory=Decaying))
+    model = bdh.BDH(
+        bdh.BDHConfig(vocab_size=11, n_layer=1, n_embd=64, n_head=1, mlp_internal_dim_multiplier=4, memory=Decaying)
+    )
     tokens, state_bytes = np.zeros((1, 512), np.int32), 4 * 256 * 64
     gradient = jax.jit(jax.grad(lambda variables: model.apply(variables, tokens)[0].sum()))
     compiled = gradient.lower(jax.eval_shape(model.init, jax.random.key(0), tokens)).compile()

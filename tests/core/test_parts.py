@@ -37,7 +37,7 @@ each_variant = pytest.mark.parametrize("name", VARIANTS)
 def make(name, **changes):
     options = {"n_layer": 2, "n_embd": 8, "n_head": 2, "mlp_internal_dim_multiplier": 3, "block_size": 6}
     options |= {"relu_threshold": 0.05, "dropout": 0.25, "alibi_slopes": (0.7, 0.05)}
-    return bdh.BDH(bdh.BDHConfig(11, **options | VARIANTS[name] | changes))
+    return bdh.BDH(bdh.BDHConfig(vocab_size=11, **options | VARIANTS[name] | changes))
 
 
 @functools.cache
@@ -189,7 +189,15 @@ def test_the_steepest_decay_does_not_overflow_in_a_long_chunk(name, slopes):
 
 @pytest.mark.parametrize("decay", ["learned", "gated"])
 def test_a_decay_with_parameters_starts_as_the_fixed_one(decay):
-    config = bdh.BDHConfig(11, 1, 8, 2, 3, rotary_embedding="rope_alibi", alibi_slopes=(0.7, 0.05))
+    config = bdh.BDHConfig(
+        vocab_size=11,
+        n_layer=1,
+        n_embd=8,
+        n_head=2,
+        mlp_internal_dim_multiplier=3,
+        rotary_embedding="rope_alibi",
+        alibi_slopes=(0.7, 0.05),
+    )
     models = [bdh.BDH(config), bdh.BDH(dataclasses.replace(config, decay=decay))]
     fixed, other = (jax.jit(model.init_with_output)(jax.random.key(0), TOKENS)[0][0] for model in models)
     assert_close(other, fixed)
@@ -199,7 +207,7 @@ def test_a_decay_with_parameters_starts_as_the_fixed_one(decay):
 def test_bidirectional_attention_takes_the_activation(activation):
     function = {"gelu": jax.nn.gelu, "top_k": lambda z: jax.nn.relu(z) * (z >= np.sort(z)[..., -2:-1])}
     function, v = function.get(activation, activation), np.random.default_rng(0).normal(size=(40, 8))
-    layer = bdh.BDHLayer(8, 2, attention="row_l1", activation=activation)
+    layer = bdh.BDHLayer(n_embd=8, n_head=2, attention="row_l1", activation=activation)
     w = jax.tree.map(lambda w: 15 * np.asarray(w), jax.jit(layer.init)(jax.random.key(1), v[None])["params"])
     x = np.asarray(function(v @ w["encoder"]))
     scores = x @ x.mT / 4

@@ -46,7 +46,7 @@ class Biased(bdh.BDH):
         return nn.Dense(logits.shape[-1])(logits) + logits, state
 """
 )
-QUICK = {"training": {"max_iters": 3, "eval_frequency": 0, "block_size": 8}, "optimizer.lr_schedule.type": "constant"}
+QUICK = {"training": {"max_iters": 3, "eval_frequency": 0, "block_size": 8}, "optimizer.lr_schedule": None}
 PARTS = {"model": {"memory": "mine.py:Elaborate", "activation": "mine.py:squared_relu", "rotary_embedding": "rope"}}
 
 

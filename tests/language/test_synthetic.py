@@ -78,8 +78,6 @@ def test_examples_follow_from_the_seed_and_validation_has_others():
     [
         ({"dataset.pairs": 20}, "block_size of at least 79"),
         ({"dataset.symbols": 10}, "symbols of at least 16"),
-        ({"dataset.copied": 3}, "copied does not apply"),
-        ({"dataset.tokenizer.type": "byte"}, "its own symbols"),
         ({"training.carry_state": True}, "whole examples"),
     ],
 )

@@ -17,9 +17,9 @@ import pytest
 import xopen
 
 import bdh
+from bdh import logs
 from bdh.cli import main
 from bdh.language.text import decoding
-from bdh.logs import log_once
 from tests.language.test_text import POEM, prepared, text_of, write
 
 
@@ -144,13 +144,13 @@ def test_a_prompt_with_a_missing_field_is_counted(capsys):
 
 
 def test_a_backslash_and_an_n_get_a_hint(capsys):
-    log_once.cache_clear()
+    logs._said.clear()
     prepared(write("a.jsonl", jsonl({"q": "a"})), template="{q}\\n", field_separator="\\t")
     assert capsys.readouterr().err.count("quote the value as $'") == 2
 
 
 def test_what_describes_a_data_set_is_left_out_and_named(capsys):
-    log_once.cache_clear()
+    logs._said.clear()
     for folder, name, content in (("set", "a.jsonl", jsonl({"text": "one"})), ("code", "a.py", "one\n")):
         for each, text in {
             name: content,

@@ -43,7 +43,7 @@ class Regression(bdh.Task):
 
 def train(changes=None, workdir="run", task=None, sinks=()):
     training = {"batch_size": 8, "max_iters": 20, "log_frequency": 1, "eval_frequency": 5, "checkpoint_frequency": 5}
-    optimizer = {"learning_rate": 0.3, "weight_decay": 0, "lr_schedule.type": "constant"}
+    optimizer = {"learning_rate": 0.3, "weight_decay": 0, "lr_schedule": None}
     config = bdh.load_config({"training": training, "optimizer": optimizer}, changes or {})
     return bdh.train(config, workdir, task=task or Regression(), sinks=sinks)
 

@@ -22,7 +22,7 @@ from tests.training.stored_parts import SOURCE, Sparse, Summer, Summing, in_a_ce
 
 _SHORT = {
     "training": {"max_iters": 2, "batch_size": 4, "log_frequency": 1, "eval_frequency": 0},
-    "optimizer.lr_schedule": {"type": "constant"},
+    "optimizer.lr_schedule": None,
     "runtime.mesh": {"data": 1, "neuron": 1},
 }
 _VISION = [TINY_VISION, _SHORT, {"dataset": {"type": "image_folder", "path": "images"}}]

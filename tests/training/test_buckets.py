@@ -61,7 +61,7 @@ def bucket(_service):
 
 def train(steps, workdir=RUN, **options):
     changes = {"max_iters": steps, "eval_frequency": 0, "checkpoint_frequency": 2, "keep_checkpoints": 2}
-    return bdh.train(tiny({"training": changes, "optimizer.lr_schedule": {"type": "constant"}}), workdir, **options)
+    return bdh.train(tiny({"training": changes, "optimizer.lr_schedule": None}), workdir, **options)
 
 
 def upload(bucket, folder):

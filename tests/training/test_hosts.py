@@ -28,7 +28,7 @@ GDPO = [
     {"mode": {"type": "saccade", "num_glimpses": 2, "glimpse_size": 4, "glimpse_patch_size": 2, "pyramid_levels": 1}},
     {"mode.gdpo": {"enabled": True, "group_size": 2}, "mode.inner_steps": 1, "mode.subsamples": 1},
 ]
-SIX_STEPS = {"training.max_iters": 6, "optimizer.lr_schedule": {"type": "constant"}}
+SIX_STEPS = {"training.max_iters": 6, "optimizer.lr_schedule": None}
 
 
 def mesh(data, neuron):

@@ -170,7 +170,7 @@ def test_a_split_of_images_is_not_drawn_anew():
 
 @pytest.mark.parametrize("stray", [-1, 11])
 def test_token_ids_outside_the_vocabulary(stray):
-    model = bdh.BDH(bdh.BDHConfig(11, 1, 8, 1, 1))
+    model = bdh.BDH(bdh.BDHConfig(vocab_size=11, n_layer=1, n_embd=8, n_head=1, mlp_internal_dim_multiplier=1))
     variables = {"params": {"embed": np.ones((11, 8)), "lm_head": np.ones((8, 11))}}
 
     def embed(tokens):

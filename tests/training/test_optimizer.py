@@ -77,11 +77,17 @@ def test_the_chain_is_a_clip_and_then_adamw(clip, expected):
     )
 
 
-def test_muon_orthogonalizes_the_neuron_matrices_and_leaves_the_rest_to_adamw():
-    options = {"learning_rate": 1.0, "weight_decay": 0}
-    muon, adamw = (descend(bdh.make_optimizer({**options, "type": kind}, 10), 1) for kind in ("muon", "adamw"))
-    np.testing.assert_array_equal(muon["embed"], adamw["embed"])
-    for name in ("encoder", "encoder_v", "decoder"):
+@pytest.mark.parametrize("labelled", [True, False])
+def test_muon_orthogonalizes_the_matrices_whatever_their_names_and_leaves_the_rest_to_adamw(labelled):
+    options, shapes = {"learning_rate": 1.0, "weight_decay": 0}, jax.tree.map(np.shape, random_tree(0))
+    matrices = ["encoder", "decoder"] if labelled else [name for name, shape in shapes.items() if len(shape) == 3]
+    labels = {name: "matrix" if name in matrices else "default" for name in shapes} if labelled else None
+    muon = descend(bdh.make_optimizer({**options, "type": "muon"}, 10, labels=labels), 1)
+    adamw = descend(bdh.make_optimizer(options, 10), 1)
+    assert 0 < len(matrices) < len(shapes)
+    for name in shapes.keys() - matrices:
+        np.testing.assert_array_equal(muon[name], adamw[name])
+    for name in matrices:
         values = np.linalg.svd(muon[name], compute_uv=False) / (0.2 * max(muon[name].shape) ** 0.5)
         assert values.min() > 0.6
         assert values.max() < 1.25

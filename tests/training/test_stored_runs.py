@@ -1,6 +1,8 @@
 """Run folders of every released format open, give the same outputs, and resume."""
 
+import functools
 import json
+import operator
 import shutil
 import sys
 from pathlib import Path
@@ -8,7 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bdh.api.kinds import KINDS
+from bdh.config.options import walk
 from bdh.training.checkpoints import FORMAT_VERSION
+from bdh.training.run_folder import RunFolder
 from tests.helpers import DATA, assert_close
 from tests.training.stored_runs import EXPORTS, FOLDERS, outputs, resumed_losses
 
@@ -46,3 +51,12 @@ def test_a_stored_run_resumes_to_the_same_losses(name, expected):
     stored = Path(name, "metrics.jsonl").read_text()
     assert_close(resumed_losses(name, name), np.array(expected[name]["losses"]), 1e-3)
     assert Path(name, "metrics.jsonl").read_text().startswith(stored)
+
+
+@pytest.mark.parametrize(("folder", "name"), RUNS)
+def test_the_migration_gives_a_stored_config_every_key(folder, name):
+    """So that no later change of a default reaches an old run."""
+    config = RunFolder(DATA / folder / name).stored_config()
+    for key, _, _ in walk(KINDS[config["kind"]].schema):
+        functools.reduce(operator.getitem, key.split("."), config)
+    assert "presets" not in vars(RunFolder(DATA / folder / name).identity())

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import bdh
+from bdh import logs
 from bdh.api.configs import compose
 from bdh.api.kinds import KINDS
-from bdh.logs import log_once
 from bdh.vision import augment
 from bdh.vision.saccade.cross_view import CrossView
 from bdh.vision.saccade.embedding import polar_code
@@ -49,7 +49,7 @@ ONE_DEVICE = {"runtime.mesh": {"data": 1, "neuron": 1}}
 
 
 def files(*texts):
-    log_once.cache_clear()
+    logs._said.clear()
     paths = ["vision/base.toml", *(f"vision/own/{index}.toml" for index in range(len(texts)))]
     Path("vision/own").mkdir(parents=True, exist_ok=True)
     for path, text in zip(paths, [BASE, *texts], strict=True):
@@ -69,12 +69,13 @@ def test_they_mean_plain_adamw_and_their_epochs_outrank_a_later_files_steps():
     assert (flags.training.epochs, flags.dataset.path) == (None, "other")
 
 
-def test_a_saccade_files_steps_are_glimpses_and_only_mhc_is_a_warning(capsys):
+def test_a_saccade_files_steps_are_glimpses_and_mhc_is_a_warning(capsys):
     layers = files(EYES)
     mode = compose(layers).mode
     assert (mode.min_glimpses, mode.num_glimpses, mode.glimpse_size, mode.glimpse_grid) == (2, 17, 4, 1)
     assert (mode.memory, mode.num_eyes, mode.gdpo.hard_weight, mode.loss.rel_weight) == ("features", 2, 0, 0)
-    notice, warning = capsys.readouterr().err.splitlines()
+    notice, warning, *unused = capsys.readouterr().err.splitlines()
+    assert all(" is ignored: " in line for line in unused)
     assert notice.endswith("mean nothing here: augment.image_size, dataset.prefetch_workers")
     assert warning.startswith("warning: burn_dragon's vision.mhc")
     assert compose(layers[1:]) == compose(layers)  # the base is found

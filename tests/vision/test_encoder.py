@@ -22,6 +22,7 @@ IMAGES = np.random.default_rng(0).standard_normal((2, 12, 12, 3), np.float32)
 
 @functools.cache
 def made(**options):
+    options = {"patch_embed_mode": "linear", "use_cls_token": True, **options}
     encoder = Encoder(EncoderConfig(image_size=12, patch_size=4, embed_dim=8, n_head=1, dropout=0, **options))
     shapes = jax.eval_shape(lambda: encoder.init(jax.random.key(0), IMAGES, Mode(Rollout.of(2))))
     rng = np.random.default_rng(1)

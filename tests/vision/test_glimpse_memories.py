@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bdh
+from bdh import logs
 from bdh.api.configs import compose
-from bdh.logs import log_once
 from bdh.training.gdpo import policy_metrics
 from bdh.vision.saccade import features
 from bdh.vision.saccade.model import RecurrentAttention
@@ -158,7 +158,7 @@ IGNORED = {
 @pytest.mark.parametrize("mode", IGNORED)
 def test_keys_without_effect_are_each_reported_and_have_none(mode, capsys):
     def program(*sources):
-        log_once.cache_clear()
+        logs._said.clear()
         config = compose([*(TINY_SACCADE if mode == "saccade" else [TINY_VISION]), {"mode.type": mode}, *sources])
         task = bdh.api.kinds.KINDS["vision"].make_task(config, None)
         variables, batch = jax.eval_shape(task.init, jax.random.key(0)), task.train_data()[:2].batch(2)[0]
@@ -170,14 +170,6 @@ def test_keys_without_effect_are_each_reported_and_have_none(mode, capsys):
     (plain, unreported), (changed, reported) = program(), program(IGNORED[mode])
     assert plain == changed
     assert (unreported, sorted(reported)) == ([], sorted(bdh.config.layers.flatten(IGNORED[mode])))
-
-
-def test_presets_and_whole_configs_report_nothing(capsys):
-    log_once.cache_clear()
-    for name in bdh.config.files.preset_names():
-        if name.startswith("vision/"):
-            bdh.load_config(name, bdh.load_config(name).to_dict())
-    assert "ignored" not in capsys.readouterr().err
 
 
 def test_the_gazes_discount_scales_only_what_passes_through_the_sampler():

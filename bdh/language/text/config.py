@@ -3,9 +3,11 @@
 import codecs
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Literal
 
-from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option, table
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, option, table
+from bdh.config.values import Name
 from bdh.errors import Error
 from bdh.language.tokenizers import TokenizerConfig
 from bdh.logs import log_once
@@ -49,7 +51,7 @@ class DatasetConfig(Options):
     path: str | None = option(
         None, "A file, a folder or a glob; for parallel, a name with {language} in it.", only=("files", "parallel")
     )
-    languages: tuple[str, ...] = option((), "The first is translated to and from the others.", only=("parallel",))
+    languages: tuple[Name, ...] = option((), "The first is translated to and from the others.", only=("parallel",))
     text: str | None = option(None, "The text itself.", only=("text",))
     url: str | None = option(None, "Where input.txt comes from; karpathy/char-rnn by default.", only=("shakespeare",))
     repo_id: str | None = option(None, "A data set on the Hugging Face hub.", only=("hugging_face",))
@@ -64,7 +66,7 @@ class DatasetConfig(Options):
         "UTF-8, or what a byte order mark says, by default. raw keeps every byte.",
         only=("shakespeare", *_LINES),
     )
-    text_fields: tuple[str, ...] | None = option(
+    text_fields: tuple[Name, ...] | None = option(
         None, "The fields that make a record's text; text by default.", only=_RECORDS
     )
     field_separator: str = option("\n", "Goes between those fields.", only=_RECORDS)
@@ -113,6 +115,12 @@ class DatasetConfig(Options):
     def marks_ends(self) -> bool:
         return self.end_token or bool(self.answer_field or self.chat_field)
 
+    def unused(self) -> Iterator[Unused]:
+        if self.is_synthetic:
+            yield "tokenizer", f"dataset.type={self.type} has its own symbols"
+        if self.validation_files:
+            yield "train_split_ratio", "dataset.validation_files validate"
+
     def validate(self) -> None:
         if self.chat_field and (self.answer_field or self.template or self.text_fields):
             raise Error("dataset.chat_field gives the whole text; unset dataset.answer_field, template and text_fields")
@@ -126,8 +134,6 @@ class DatasetConfig(Options):
                 )
         if not self.pairs:
             raise Error("dataset.pairs needs at least one number")
-        if self.is_synthetic and self.tokenizer != TokenizerConfig():
-            raise Error(f"dataset.type={self.type} has its own symbols; leave dataset.tokenizer at its defaults")
         required = {"files": "path", "parallel": "path", "text": "text", "hugging_face": "repo_id"}.get(self.type)
         if required and not getattr(self, required):
             raise Error(f"dataset.{required} is required when dataset.type is {self.type}")
