@@ -20,7 +20,7 @@ if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer kno
 jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["BDH_CACHE_DIR"], "compiled"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
-import bdh.api  # noqa: E402  (its log handler puts warnings where capsys sees them)
+import bdh.runs  # noqa: E402  (its log handler puts warnings where capsys sees them)
 from tests.helpers import DATA, TINY_SACCADE, tiny  # noqa: E402
 
 

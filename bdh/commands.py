@@ -10,16 +10,16 @@ from bdh.errors import Error, first_line
 
 def train(flags: argparse.Namespace, kind: str | None = None) -> None:
     """Train a model, or resume the run in --workdir."""
-    from bdh.api import configs, runs
+    from bdh.runs import configs, training
     from bdh.training.run_folder import RunFolder
 
     folder = None if flags.workdir is None else RunFolder(flags.workdir)
-    runs.train_as_stated(configs.stated(flags.sources, kind, trust_code=flags.trust_code, resumed=folder), folder)
+    training.train_as_stated(configs.stated(flags.sources, kind, trust_code=flags.trust_code, resumed=folder), folder)
 
 
 def plan(flags: argparse.Namespace) -> None:
     """Print a run's parameters, FLOPs, micro-batches and memory, without training."""
-    from bdh.api import configs, planning
+    from bdh.runs import configs, planning
 
     if flags.workdir is not None:
         print("warning: plan writes nothing, so it ignores --workdir", file=sys.stderr)
@@ -28,7 +28,7 @@ def plan(flags: argparse.Namespace) -> None:
 
 def show_data(flags: argparse.Namespace) -> None:
     """Show what a run would read, without training."""
-    from bdh.api import configs, data
+    from bdh.runs import configs, data
 
     if flags.workdir is not None:
         print("warning: data writes no run, so it ignores --workdir", file=sys.stderr)
@@ -42,7 +42,7 @@ def show_data(flags: argparse.Namespace) -> None:
 
 def sweep(flags: argparse.Namespace) -> None:
     """Train every combination of the --vary values, or resume that."""
-    from bdh.api import sweeps
+    from bdh.runs import sweeps
 
     index = flags.index or os.environ.get("SLURM_ARRAY_TASK_ID", "all")
     if index.lower() != "all" and not index.isdecimal():
@@ -61,7 +61,7 @@ def sweep(flags: argparse.Namespace) -> None:
 
 def compare(flags: argparse.Namespace) -> None:
     """Print a table of runs: a row for each setting, as a mean over its seeds."""
-    from bdh.api import comparing
+    from bdh.runs import comparing
 
     if flags.x and not flags.plot:
         raise Error("--x is the axis of a plot; give --plot too")
@@ -74,14 +74,14 @@ def compare(flags: argparse.Namespace) -> None:
 
 def grow(flags: argparse.Namespace) -> None:
     """Make a run with more neurons and the same logits."""
-    from bdh.api import resizing
+    from bdh.runs import resizing
 
     print(resizing.grow(flags.words[1], flags.workdir, flags.multiplier, flags.step or "latest"))
 
 
 def prune(flags: argparse.Namespace) -> None:
     """Make a run without another's silent neurons."""
-    from bdh.api import analyses, resizing
+    from bdh.runs import analyses, resizing
 
     text = analyses.given_text(flags.text, flags.text_file)
     print(resizing.prune(flags.words[1], flags.workdir, flags.multiplier, text, flags.step or "latest"))
@@ -94,7 +94,7 @@ def vision(flags: argparse.Namespace) -> None:
 
 def look(flags: argparse.Namespace) -> None:
     """Draw where a saccade model looks in a photo, and what it makes of it."""
-    from bdh.api import looking
+    from bdh.runs import looking
 
     _start_runtime(flags)
     photo, trusted = flags.words[1], flags.trust_code
@@ -103,7 +103,7 @@ def look(flags: argparse.Namespace) -> None:
 
 def embed(flags: argparse.Namespace) -> None:
     """Write the features of images, in files or folders, to an .npz."""
-    from bdh.api import labelling
+    from bdh.runs import labelling
 
     _start_runtime(flags)
     model = labelling.vision_model(flags.workdir, flags.step or "latest", flags.trust_code)
@@ -112,7 +112,7 @@ def embed(flags: argparse.Namespace) -> None:
 
 def predict(flags: argparse.Namespace) -> None:
     """Print the class of each image, in files or folders, with its probability."""
-    from bdh.api import labelling
+    from bdh.runs import labelling
 
     _start_runtime(flags)
     model = labelling.vision_model(flags.workdir, flags.step or "latest", flags.trust_code)
@@ -122,14 +122,14 @@ def predict(flags: argparse.Namespace) -> None:
 
 def features(flags: argparse.Namespace) -> None:
     """Store the teacher's features of a distill config's images."""
-    from bdh.api import preparation
+    from bdh.runs import preparation
 
     print(*preparation.write_teacher_features(flags.sources), sep="\n")
 
 
 def build_vocab(flags: argparse.Namespace) -> None:
     """Tokenize the dataset, write its vocabulary, and exit."""
-    from bdh.api import preparation
+    from bdh.runs import preparation
 
     path, tokenizer = preparation.write_vocabulary(flags.sources)
     print(f"{tokenizer.vocab_size} tokens: {path}")
@@ -137,18 +137,18 @@ def build_vocab(flags: argparse.Namespace) -> None:
 
 def _start_runtime(flags: argparse.Namespace) -> None:
     """A command owns its process, so it may tune the allocator and cache programs. `bdh.load` may not."""
-    from bdh import runtime
-    from bdh.api import configs
+    from bdh.runs import configs
+    from bdh.runtime import process
 
-    runtime.start(configs.runtime_of(flags.sources))
+    process.start(configs.runtime_of(flags.sources))
 
 
 def generate(flags: argparse.Namespace) -> None:
     """Stream text from a language run."""
-    from bdh.api import runs
+    from bdh.runs import loading
 
     _start_runtime(flags)
-    lm = runs.open_language_run(flags.workdir, flags.step or "latest", flags.sources, trust_code=flags.trust_code)
+    lm = loading.open_language_run(flags.workdir, flags.step or "latest", flags.sources, trust_code=flags.trust_code)
     for piece in lm.stream():
         print(piece, end="", flush=True)
     print()
@@ -156,9 +156,9 @@ def generate(flags: argparse.Namespace) -> None:
 
 def evaluate(flags: argparse.Namespace) -> None:
     """Print a run's metrics over its whole validation split, as JSON."""
-    from bdh.api import runs
+    from bdh.runs import evaluating
 
-    record = runs.evaluate(
+    record = evaluating.evaluate(
         flags.workdir, flags.step or "latest", flags.sources, flags.baselines, trust_code=flags.trust_code
     )
     print(json.dumps(record))
@@ -166,7 +166,7 @@ def evaluate(flags: argparse.Namespace) -> None:
 
 def analyze(flags: argparse.Namespace) -> None:
     """Write report.html, a look inside a run."""
-    from bdh.api import analyses
+    from bdh.runs import analyses
 
     _start_runtime(flags)
     text = analyses.given_text(flags.text, flags.text_file)
@@ -175,7 +175,7 @@ def analyze(flags: argparse.Namespace) -> None:
 
 def merge(flags: argparse.Namespace) -> None:
     """Make a run with the neurons of two others."""
-    from bdh.api import analyses
+    from bdh.runs import analyses
 
     _, first, second = flags.words
     print(analyses.merge(first, second, flags.workdir, flags.step or "latest", trust_code=flags.trust_code))
@@ -183,14 +183,14 @@ def merge(flags: argparse.Namespace) -> None:
 
 def import_weights(flags: argparse.Namespace) -> None:
     """Turn an official .pt or .safetensors file into a run."""
-    from bdh.api import exchange
+    from bdh.runs import exchange
 
     print(exchange.import_weights(flags.words[1], flags.n_layer, flags.workdir, flags.sources).path)
 
 
 def export_weights(flags: argparse.Namespace) -> None:
     """Write a run as one safetensors file: for the official code, or whole."""
-    from bdh.api import exchange
+    from bdh.runs import exchange
 
     format = (flags.format or "official").lower()
     print(

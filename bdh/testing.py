@@ -11,12 +11,12 @@ from jaxtyping import PyTree
 
 from bdh.config import in_effect
 from bdh.config.layers import report_unused
-from bdh.core import positions
-from bdh.core.memory import sequence
-from bdh.core.memory.base import Memory, chunk_takes_flags, has_chunk
-from bdh.core.options import LayerOptions
-from bdh.core.types import Tokens
 from bdh.errors import Error
+from bdh.layer import positions
+from bdh.layer.config import LayerOptions
+from bdh.layer.memory import sequence
+from bdh.layer.memory.base import Memory, chunk_takes_flags, has_chunk
+from bdh.layer.types import Tokens
 
 __all__ = ["check_memory"]
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from bdh.api.kinds import KINDS
 from bdh.config.options import Field, walk
 from bdh.config.values import describe
+from bdh.runs.kinds import KINDS
 from bdh.training.config import RunConfig
 
 INTRODUCTION = """# Config reference

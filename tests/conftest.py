@@ -1,7 +1,7 @@
 import pytest
 
 import bdh
-from bdh.storage.download import model_file
+from bdh.runtime.download import model_file
 
 
 @pytest.fixture

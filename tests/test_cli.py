@@ -99,7 +99,7 @@ def test_a_mistake_gets_a_short_error_and_leaves_no_folder(flags, cause, workdir
 
 
 def test_a_failed_download(capsys, monkeypatch):
-    monkeypatch.setattr("bdh.storage.download._RETRIES", 0)
+    monkeypatch.setattr("bdh.runtime.download._RETRIES", 0)
     with serving(lambda path: (503, {}, b"")) as url:
         assert_refused(["train", "-c", "shakespeare", f"--config.dataset.url={url}/input.txt"], "503", capsys)
 

@@ -13,7 +13,6 @@ import pytest
 from PIL import Image
 
 import bdh
-from bdh.api import runs
 from bdh.cli import main
 from tests.helpers import DATA, TINY
 
@@ -38,7 +37,7 @@ def started(monkeypatch):
             raise MemoryError("too large")
         return dataclasses.make_dataclass("Run", ["metrics"])({})
 
-    monkeypatch.setattr(runs, "train_from", train_from)
+    monkeypatch.setattr(training, "train_from", train_from)
     return names
 
 

@@ -5,7 +5,7 @@ from bdh.analysis.page import coloured_text
 from bdh.analysis.plots import plot_density, plot_graph, plot_synapses
 from bdh.analysis.reading import Reading, read
 from bdh.analysis.synapses import Synapse, compare_synapse, find_synapses, strongest_synapses, synapse_traces
-from bdh.training.sinks.plots import plot_curves
+from bdh.training.loggers.plots import plot_curves
 
 __all__ = [
     "NeuronGraph",

@@ -13,7 +13,7 @@ from bdh.analysis import tables
 from bdh.errors import Error
 from bdh.json_types import Json
 from bdh.training.events import Record
-from bdh.training.sinks.plots import new_figure
+from bdh.training.loggers.plots import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

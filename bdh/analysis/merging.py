@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from bdh.analysis import walk
-from bdh.core.activations import ELEMENTWISE
-from bdh.core.roles import MATRICES
 from bdh.errors import Error
 from bdh.language.model import refuse_variant
 from bdh.language.trained import LanguageModel
+from bdh.layer.activations import ELEMENTWISE
+from bdh.layer.roles import MATRICES
 from bdh.training.task import Variables
 
 _NEURON_AXES = {"frequencies": 0, **{name: declared.neuron_axis for name, declared in MATRICES.items()}}

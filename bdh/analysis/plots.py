@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from bdh.analysis.graph import NeuronGraph
 from bdh.analysis.reading import Reading
 from bdh.analysis.synapses import Synapse
-from bdh.training.sinks.plots import new_figure
+from bdh.training.loggers.plots import new_figure
 
 _POINTS = 128  # along the text; longer ones are averaged in bins
 _LABELLED_TOKENS = 160

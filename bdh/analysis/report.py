@@ -13,7 +13,7 @@ from bdh.errors import Error
 from bdh.language.model import BDH
 from bdh.language.trained import LanguageModel
 from bdh.training.events import Record
-from bdh.training.sinks.plots import plot_curves
+from bdh.training.loggers.plots import plot_curves
 
 logger = logging.getLogger(__name__)
 

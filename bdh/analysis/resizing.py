@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bdh.analysis import walk
-from bdh.core.options import LayerOptions
-from bdh.core.roles import MATRICES
 from bdh.errors import Error
 from bdh.language.model import refuse_variant
 from bdh.language.trained import LanguageModel
+from bdh.layer.config import LayerOptions
+from bdh.layer.roles import MATRICES
 from bdh.training.task import Variables
 
 _NEURON_AXES = {"frequencies": 0, "logits": 1, **{name: each.neuron_axis for name, each in MATRICES.items()}}

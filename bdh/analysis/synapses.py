@@ -10,10 +10,10 @@ import numpy as np
 from scipy import stats
 
 from bdh.analysis import walk
-from bdh.core import positions
 from bdh.errors import Error
 from bdh.language.model import refuse_variant
 from bdh.language.trained import LanguageModel
+from bdh.layer import positions
 
 _CANDIDATES = 48  # neurons on each side, in each layer, whose pairs a search tries
 

@@ -10,8 +10,8 @@ from jax import Array
 from jaxtyping import Float, UInt8
 from PIL import Image
 
-from bdh.core import attention
-from bdh.core.layer import watching
+from bdh.layer import attention
+from bdh.layer.layer import watching
 from bdh.training.task import Variables
 from bdh.vision.saccade.trained import SaccadeModel
 from bdh.vision.task import Batch

@@ -11,7 +11,7 @@ from PIL import Image
 from bdh.analysis import page
 from bdh.analysis.vision_activity import Activity, activities
 from bdh.training.events import Record
-from bdh.training.sinks.plots import new_figure, plot_curves
+from bdh.training.loggers.plots import new_figure, plot_curves
 from bdh.vision import pictures as drawing
 from bdh.vision.saccade.trained import SaccadeModel
 from bdh.vision.trained import VisionModel

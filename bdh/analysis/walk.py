@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from bdh.core.inspection import Activity
-from bdh.core.types import AnyState
 from bdh.errors import Error
 from bdh.language.model import BDH
 from bdh.language.trained import LanguageModel
+from bdh.layer.inspection import Activity
+from bdh.layer.types import AnyState
 from bdh.training.task import Variables
 
 _PIECE = 64  # tokens

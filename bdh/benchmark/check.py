@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bdh.benchmark import report
 from bdh.errors import Error
-from bdh.storage.files import write_atomically
+from bdh.runtime.files import write_atomically
 
 
 def _checks(backend: str) -> list[tuple[str, str, bool]]:

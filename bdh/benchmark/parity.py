@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import bdh
-from bdh import runtime
+from bdh.runtime import process
+from bdh.runtime.config import RuntimeConfig
 
 _SIZES: dict[str, Any] = {
     "vocab_size": 64,
@@ -91,7 +92,7 @@ def training(backend: str) -> Iterator[Row]:
 
 
 def main(backend: str) -> None:
-    device = runtime.start(runtime.RuntimeConfig(backend=backend))[0]
+    device = process.start(RuntimeConfig(backend=backend))[0]
     for rows in (parity(device), training(backend)):
         for row in rows:
             print(json.dumps(row), flush=True)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from bdh.core.memory.base import Memory
+from bdh.layer.memory.base import Memory
 
 
 class Decaying(Memory):

@@ -21,9 +21,10 @@ def _random_tokens(*size: int) -> np.ndarray:
 def start_jax(backend: str) -> list[Any]:
     import jax
 
-    from bdh import runtime
+    from bdh.runtime import process
+    from bdh.runtime.config import RuntimeConfig
 
-    devices = runtime.start(runtime.RuntimeConfig(backend=backend))
+    devices = process.start(RuntimeConfig(backend=backend))
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold
     jax.config.update("jax_default_device", devices[0])
     return devices
@@ -33,7 +34,7 @@ def matmul(_: Shape, backend: str) -> Work:
     """Large square products in the model's dtype on every device. It counts FLOPs."""
     import jax
 
-    from bdh.core.numerics import einsum, product_dtype
+    from bdh.layer.numerics import einsum, product_dtype
 
     devices, side = start_jax(backend), 2048 if backend == "cpu" else 8192
     dtype = product_dtype("auto")
@@ -54,7 +55,7 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
     from bdh.language.text.windows import TextWindows
     from bdh.language.tokenizers import ByteTokenizer
     from bdh.training.batches import Share
-    from bdh.training.program import Program
+    from bdh.training.trainer import Trainer
 
     devices = start_jax(backend)
     model = {**shape.model_options(), **changes}
@@ -62,12 +63,12 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
     text = _random_tokens(shape.rows * shape.length + 1)
     corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
     task = NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
-    program, batch = Program(task, config, devices), Share(task.train_data().batch(shape.rows)[0], shape.rows)
-    state = program.initial_state()
+    trainer, batch = Trainer(task, config, devices), Share(task.train_data().batch(shape.rows)[0], shape.rows)
+    state = trainer.initial_state()
 
     def step() -> int:
         nonlocal state
-        state, metrics = jax.block_until_ready(program.train(state, batch))
+        state, metrics = jax.block_until_ready(trainer.train(state, batch))
         return int(metrics["count"])
 
     return step

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 
 from bdh.config import option, table
 from bdh.config.options import up_to
-from bdh.core.numerics import product_dtype
 from bdh.errors import Error
 from bdh.language.architectures import ModelConfig
 from bdh.language.sampling import GenerationConfig
 from bdh.language.text.config import DatasetConfig
+from bdh.layer.numerics import product_dtype
 from bdh.training.config import RunConfig, TrainingConfig
 
 

@@ -14,13 +14,13 @@ from jaxtyping import Bool, Float, Int, PyTree
 from bdh.config import POSITIVE, in_effect, option
 from bdh.config.layers import report_unused
 from bdh.config.options import fields
-from bdh.core.gradient_floor import with_gradient_floor
-from bdh.core.inspection import Activity, Edit, Recorder
-from bdh.core.layer import BDHLayer, normal_init, watching
-from bdh.core.numerics import einsum, layer_norm, product_dtype
-from bdh.core.options import LayerOptions
-from bdh.core.types import AnyState
 from bdh.errors import Error
+from bdh.layer.config import LayerOptions
+from bdh.layer.gradient_floor import with_gradient_floor
+from bdh.layer.inspection import Activity, Edit, Recorder
+from bdh.layer.layer import BDHLayer, normal_init, watching
+from bdh.layer.numerics import einsum, layer_norm, product_dtype
+from bdh.layer.types import AnyState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

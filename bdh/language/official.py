@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bdh.core.positions import SCHEMES, default_frequencies, pope
 from bdh.errors import Error
 from bdh.language.model import BDH, BDHConfig, TokenModel, refuse_variant
+from bdh.layer.positions import SCHEMES, default_frequencies, pope
 from bdh.training.task import Variables
 
 _NAMES = ("embed.weight", "encoder", "encoder_v", "decoder", "lm_head")

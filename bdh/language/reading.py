@@ -12,7 +12,7 @@ import safetensors.numpy
 from jaxtyping import PyTree
 
 from bdh.errors import Error, first_line
-from bdh.storage.files import write_atomically
+from bdh.runtime.files import write_atomically
 from bdh.training.run_folder import PathLike
 
 TAIL = 8  # tokens: enough for a decoder to know its spacing, and how far into a character it is

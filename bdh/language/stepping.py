@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
-from bdh.core import decoding
-from bdh.core.chips import current_chip
-from bdh.core.numerics import layer_norm
-from bdh.core.types import Settings, Weights
 from bdh.language.model import BDH, TokenModel
+from bdh.layer import decoding
+from bdh.layer.chips import current_chip
+from bdh.layer.numerics import layer_norm
+from bdh.layer.types import Settings, Weights
 from bdh.training.task import Variables
 
 BURST = 16  # tokens sampled between trips to the host

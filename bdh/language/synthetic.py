@@ -13,7 +13,7 @@ from bdh.errors import Error
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.windows import Window
 from bdh.language.tokenizers import CharTokenizer, Tokenizer
-from bdh.storage.files import digest
+from bdh.runtime.cache import digest
 
 _BLANK, _MARK, _FIRST = 3, 4, 5  # ids, after the tokenizer's pad, bos and eos
 _EPOCH, _VALIDATION = 100_000, 512  # examples

@@ -11,9 +11,6 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from bdh.core import sharding
-from bdh.core.chips import chip_of
-from bdh.core.types import DATA_AXIS, NEURON_AXIS, density_samples
 from bdh.errors import Error
 from bdh.language.architectures import make_model
 from bdh.language.config import LanguageConfig
@@ -21,6 +18,9 @@ from bdh.language.data import Rows
 from bdh.language.loss import predict
 from bdh.language.model import refuse_variant
 from bdh.language.sampling import Sampler
+from bdh.layer import sharding
+from bdh.layer.chips import chip_of
+from bdh.layer.types import DATA_AXIS, NEURON_AXIS, density_samples
 from bdh.training.task import Artifact, Context, Outputs, Task, Variables
 
 _CPU_TOKENS = 512  # a core's share at once: enough for large products, few enough to stay near the cache

@@ -19,7 +19,7 @@ from jaxtyping import Int, Integer
 from bdh.config import Check, Options, option
 from bdh.errors import Error, first_line, import_extra
 from bdh.json_types import Json
-from bdh.storage.download import model_file
+from bdh.runtime.download import model_file
 
 logger = logging.getLogger(__name__)
 

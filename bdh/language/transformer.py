@@ -13,15 +13,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bdh.core import dropout, positions
-from bdh.core.kernels import layer_norm, product
-from bdh.core.layer import normal_init
-from bdh.core.numerics import einsum, product_dtype
-from bdh.core.positions import Rotation, Timeline
-from bdh.core.roles import Initializer, param
-from bdh.core.types import Noise
 from bdh.errors import Error
 from bdh.language.model import BDHConfig, CallOptions, TokenModel
+from bdh.layer import dropout, positions
+from bdh.layer.kernels import layer_norm, product
+from bdh.layer.layer import normal_init
+from bdh.layer.numerics import einsum, product_dtype
+from bdh.layer.positions import Rotation, Timeline
+from bdh.layer.roles import Initializer, param
+from bdh.layer.types import Noise
 
 
 def check_transformer(config: BDHConfig) -> None:

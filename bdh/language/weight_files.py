@@ -12,7 +12,7 @@ from jaxtyping import Float, PyTree
 from numpy.typing import DTypeLike
 
 from bdh.errors import Error, first_line, import_extra
-from bdh.storage.files import write_atomically
+from bdh.runtime.files import write_atomically
 
 _DTYPES: dict[str, DTypeLike] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
 

@@ -24,11 +24,10 @@ from flax import traverse_util
 from jaxtyping import PyTree
 from orbax.checkpoint import v1 as ocp
 
-from bdh import hosts
 from bdh.errors import Error, first_line
-from bdh.storage.buckets import entries, flush_logs, forget_listings
-from bdh.storage.files import is_remote, write_atomically
-from bdh.training import echoes
+from bdh.runtime import hosts, log_filters
+from bdh.runtime.buckets import entries, flush_logs, forget_listings
+from bdh.runtime.files import is_remote, write_atomically
 from bdh.training.loss_scaling import LossScale
 from bdh.training.processors import Sums
 from bdh.training.step import TrainState
@@ -132,7 +131,7 @@ def _load_alone(path: epath.Path, wanted: _Items) -> _Items:
     context = ocp.Context()
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
-    with context, echoes.dropped():
+    with context, log_filters.dropped():
         return ocp.load_checkpointables(path, wanted)
 
 
@@ -203,7 +202,7 @@ def _start_saving(folder: epath.Path, items: _Items, progress: Progress) -> ocp.
 @contextlib.contextmanager
 def _reporting_failure(folder: epath.Path) -> Iterator[None]:
     try:
-        with echoes.dropped():
+        with log_filters.dropped():
             yield
     except Exception as error:
         raise Error(

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, option, table
 from bdh.config.options import up_to
-from bdh.core.numerics import product_dtype
 from bdh.errors import Error
-from bdh.runtime import RuntimeConfig
+from bdh.layer.numerics import product_dtype
+from bdh.runtime.config import RuntimeConfig
 from bdh.training.optimizer import OptimizerConfig
 
 MOST_STEPS = 2_000_000_000  # a step is counted in 32 bits

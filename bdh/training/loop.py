@@ -11,18 +11,18 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 import jax
 from jaxtyping import PyTree
 
-from bdh import hosts
 from bdh.errors import Error
+from bdh.runtime import hosts
 from bdh.training import batches
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.events import Artifacts, EpochEnd, Event, Item
 from bdh.training.processors import BackgroundProcessor, Processor
 from bdh.training.profiling import Profiler
-from bdh.training.program import Program
 from bdh.training.signals import Stopped, StopRequest
 from bdh.training.step import Metrics, TrainState
 from bdh.training.stopwatch import Stopwatch
 from bdh.training.task import Variables
+from bdh.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -30,20 +30,20 @@ DIVERGED_AFTER = 5  # non-finite steps in a row
 
 
 def validation_events(
-    program: Program, variables: Variables, split: str, step: int, most: int | None
+    trainer: Trainer, variables: Variables, split: str, step: int, most: int | None
 ) -> Generator[Event, None, None]:
     """One pass over the validation data, or over `most` batches of it."""
-    examples = program.task.valid_data()
+    examples = trainer.task.valid_data()
     if examples is None or not len(examples):
         return
-    chosen = batches.valid_batches(examples, program.config.training.batch_size, most, program.own_rows)
-    epoch = max(step - 1, 0) // program.steps_per_epoch + 1
+    chosen = batches.valid_batches(examples, trainer.config.training.batch_size, most, trainer.own_rows)
+    epoch = max(step - 1, 0) // trainer.steps_per_epoch + 1
     in_flight: collections.deque[Metrics] = collections.deque()
     with batches.reading(chosen) as source:
         for index, batch in enumerate(source):
-            metrics = program.validate(variables, batch, step, index)
+            metrics = trainer.validate(variables, batch, step, index)
             in_flight.append(metrics)
-            if len(in_flight) >= program.config.runtime.tasks_max:
+            if len(in_flight) >= trainer.config.runtime.tasks_max:
                 jax.block_until_ready(in_flight.popleft())
             yield Item(split, step, epoch, index + 1, len(chosen), metrics)
     jax.block_until_ready(list(in_flight))
@@ -52,7 +52,7 @@ def validation_events(
 
 @dataclasses.dataclass
 class Loop:
-    program: Program
+    trainer: Trainer
     state: TrainState
     progress: Progress
     events: BackgroundProcessor
@@ -63,7 +63,7 @@ class Loop:
     waited: float = 0.0  # seconds spent waiting for batches
 
     def __post_init__(self) -> None:
-        self._options = self.program.config.training
+        self._options = self.trainer.config.training
         self._in_flight: collections.deque[list[Mapping[str, PyTree]]] = collections.deque()
         self._first_step = self.progress.step
         self._saved_at, self._vote = time.monotonic(), hosts.Vote()
@@ -71,13 +71,13 @@ class Loop:
 
     def run(self) -> str:
         """Trains until the end or a stop, and says which."""
-        program, progress, size = self.program, self.progress, self._options.batch_size
+        trainer, progress, size = self.trainer, self.progress, self._options.batch_size
         if progress.validating:
             self._settle()
         if not (self._done() or progress.validating):
-            stream = program.task.train_stream(program.config.seed, size)
-            steps = range(progress.step, program.total_steps)
-            with batches.reading(batches.train_batches(stream, size, steps, program.own_rows)) as source:
+            stream = trainer.task.train_stream(trainer.config.seed, size)
+            steps = range(progress.step, trainer.total_steps)
+            with batches.reading(batches.train_batches(stream, size, steps, trainer.own_rows)) as source:
                 timed = self._timed(source)
                 while group := list(itertools.islice(timed, self._steps_to_dispatch())):
                     with self.profiler.around(progress.step, len(group), self._await_steps):
@@ -88,7 +88,7 @@ class Loop:
         if progress.validating or not self._done():
             self._save()
             return "interrupted"
-        return "finished" if progress.step >= program.total_steps else "stopped early"
+        return "finished" if progress.step >= trainer.total_steps else "stopped early"
 
     def _ask_hosts(self) -> None:
         """Notes whether any process finds a checkpoint overdue, and raises `Stopped` if any has had a signal."""
@@ -103,7 +103,7 @@ class Loop:
 
     def _done(self, progress: Progress | None = None) -> bool:
         progress, patience = progress or self.progress, self._options.early_stopping_patience
-        return progress.step >= self.program.total_steps or progress.stale >= (patience or float("inf"))
+        return progress.step >= self.trainer.total_steps or progress.stale >= (patience or float("inf"))
 
     def _timed(self, source: Iterator[batches.Share]) -> Iterator[batches.Share]:
         began = time.monotonic()
@@ -117,16 +117,16 @@ class Loop:
         frequencies = (self._options.eval_frequency, self._options.checkpoint_frequency, self._options.keep_every)
         until = [frequency - self.progress.step % frequency for frequency in frequencies if frequency]
         until += [edge - self.progress.step for edge in self.profiler.edges if edge > self.progress.step]
-        return min([self.program.steps_per_dispatch, *until])
+        return min([self.trainer.steps_per_dispatch, *until])
 
     def _dispatch(self, group: list[batches.Share]) -> None:
-        compiles, alone = self.progress.step == self._first_step, not self.program.mesh.is_multi_process
+        compiles, alone = self.progress.step == self._first_step, not self.trainer.mesh.is_multi_process
         if not compiles:
             self.stopwatch.start()
         with self.stop.with_nothing_to_save() if compiles and alone else contextlib.nullcontext():
-            self.state, by_step = self.program.dispatch(self.state, group)
+            self.state, by_step = self.trainer.dispatch(self.state, group)
         self.stopwatch.start()
-        progress, steps_per_epoch = self.progress, self.program.steps_per_epoch
+        progress, steps_per_epoch = self.progress, self.trainer.steps_per_epoch
         for metrics in by_step:
             epoch, index = divmod(progress.step, steps_per_epoch)
             progress.step += 1
@@ -134,7 +134,7 @@ class Loop:
             if index + 1 == steps_per_epoch:
                 self.events.emit(EpochEnd("train", progress.step, epoch + 1))
         self._in_flight.append(by_step)
-        self._await_steps(leave=self.program.config.runtime.tasks_max - 1)
+        self._await_steps(leave=self.trainer.config.runtime.tasks_max - 1)
 
     def _await_steps(self, leave: int = 0) -> None:
         while len(self._in_flight) > leave:
@@ -177,7 +177,7 @@ class Loop:
 
     def _validation(self, most: int | None) -> Iterator[Event]:
         with contextlib.closing(
-            validation_events(self.program, self.state.variables, "valid", self.progress.step, most)
+            validation_events(self.trainer, self.state.variables, "valid", self.progress.step, most)
         ) as events:
             for event in events:
                 self._ask_hosts()
@@ -188,7 +188,7 @@ class Loop:
         self._await_steps()
         self.stopwatch.pause()
         progress, most = self.progress, self._options.eval_batches
-        examples = self.program.task.valid_data()
+        examples = self.trainer.task.valid_data()
         available = 0 if examples is None else len(examples)
         count = min(available, most * self._options.batch_size) if most else available
         if count == available:
@@ -210,16 +210,16 @@ class Loop:
             self.checkpointer.amend(progress)
 
     def _draw(self, final: bool) -> None:
-        program = self.program
-        if not program.task._has_artifacts(final):
+        trainer = self.trainer
+        if not trainer.task._has_artifacts(final):
             return
         # A user's task gets NumPy arrays, which it may keep after the next step has taken the device's buffers.
-        alone, variables = not program.mesh.is_multi_process, {**program.frozen, **self.state.variables}
-        on_device = program.task._draws_on_device and alone
-        variables = jax.device_put(variables, program.mesh.local_devices[0]) if on_device else hosts.fetch(variables)
+        alone, variables = not trainer.mesh.is_multi_process, {**trainer.frozen, **self.state.variables}
+        on_device = trainer.task._draws_on_device and alone
+        variables = jax.device_put(variables, trainer.mesh.local_devices[0]) if on_device else hosts.fetch(variables)
         if hosts.is_leader():
             with self.stop.at_once() if alone else contextlib.nullcontext():
-                contents = program.task.artifacts(variables, final)
+                contents = trainer.task.artifacts(variables, final)
             self.events.emit(Artifacts(self.progress.step, contents))
 
     def _report(self, events: Iterable[Event]) -> Processor:

@@ -10,30 +10,31 @@ import jax
 import numpy as np
 from etils import epath
 
-from bdh import hosts, runtime
 from bdh.config import to_dict
 from bdh.errors import Error
+from bdh.runs.warm_start import inherited_variables
+from bdh.runtime import hosts
+from bdh.runtime.mesh import describe_mesh
 from bdh.training import checkpoints, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.config import RunConfig, TrainingConfig
 from bdh.training.events import End, Record, Sink, Start
-from bdh.training.inheriting import inherited_variables
+from bdh.training.loggers import wandb
+from bdh.training.loggers.console import ProgressSink, SummarySink
+from bdh.training.loggers.costs import CostsSink
+from bdh.training.loggers.files import ArtifactSink, JsonLinesSink, TensorBoardSink
+from bdh.training.loggers.plots import CurvesSink
 from bdh.training.loop import Loop, validation_events
 from bdh.training.loss_scaling import LossScale
 from bdh.training.optimizer import make_schedule
 from bdh.training.processors import BackgroundProcessor, Guarded, Processor
 from bdh.training.profiling import Profiler
-from bdh.training.program import Program
 from bdh.training.run_folder import Identity, RunFolder
 from bdh.training.signals import deferred_signals
-from bdh.training.sinks import wandb
-from bdh.training.sinks.console import ProgressSink, SummarySink
-from bdh.training.sinks.costs import CostsSink
-from bdh.training.sinks.files import ArtifactSink, JsonLinesSink, TensorBoardSink
-from bdh.training.sinks.plots import CurvesSink
 from bdh.training.step import TrainState
 from bdh.training.stopwatch import Stopwatch
 from bdh.training.task import Variables
+from bdh.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Run:
 
 
 def train(
-    program: Program,
+    trainer: Trainer,
     stated: RunConfig,
     folder: RunFolder | None,
     identity: Identity,
@@ -71,44 +72,44 @@ def train(
 
     `stated` is the config as it was set, which the folder keeps. `detail` joins the first log line.
     """
-    config, task, options = program.config, program.task, program.config.training
+    config, task, options = trainer.config, trainer.task, trainer.config.training
     # All that can refuse a new run comes before its folder is made.
-    program.check_size()
+    trainer.check_size()
     if options.wandb_project:
         wandb.library()
-    inherited = None if folder and folder.has_checkpoint() else inherited_variables(program)
+    inherited = None if folder and folder.has_checkpoint() else inherited_variables(trainer)
     home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))
-    with contextlib.ExitStack() as claim, program.explaining_memory():
+    with contextlib.ExitStack() as claim, trainer.explaining_memory():
 
         def admit() -> None:
             claim.enter_context(home.claimed())
             home.check(stated)
             home.check_identity(identity, stated)
-            _notice_stretch(program, home)
+            _notice_stretch(trainer, home)
             home.set_aside()
 
         def prepare() -> None:
             home.describe(stated, identity, task.files())
             home.rewind(progress.step, progress.validating)
-            if progress.step < program.total_steps:
-                device = f"{runtime.describe(program.mesh)}, {config.product_dtype()}"
-                home.note_start(provenance.describe(progress.step, device, program.parameter_count))
+            if progress.step < trainer.total_steps:
+                device = f"{describe_mesh(trainer.mesh)}, {config.product_dtype()}"
+                home.note_start(provenance.describe(progress.step, device, trainer.parameter_count))
 
         hosts.on_leader(admit)
         checkpointer = Checkpointer(home.checkpoints, options.keep_checkpoints, options.keep_every)
-        state, progress = _resumed(program, checkpointer) or (_first_state(program, inherited), Progress())
+        state, progress = _resumed(trainer, checkpointer) or (_first_state(trainer, inherited), Progress())
         progress.kept = sorted({*progress.kept, *hosts.on_leader(lambda: _kept_before(home, options))})
         hosts.on_leader(prepare)
         if hosts.anyone(not (home.path / "run.json").exists()):
             raise Error(f"not every process sees {home.path}; choose a --workdir on a shared file system or a bucket")
 
         stopwatch = Stopwatch()
-        everyone = [*_standard_sinks(home, program, progress.step, stopwatch), *sinks] if hosts.is_leader() else []
+        everyone = [*_standard_sinks(home, trainer, progress.step, stopwatch), *sinks] if hosts.is_leader() else []
         processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
-        description = f"{runtime.describe(program.mesh)}, {detail}, {program.parameter_count:,} parameters"
-        start = Start(f"{description}; run folder {home.path}", progress.step, program.total_steps, task.unit)
-        profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, program.total_steps)
-        state = _supervise(program, state, progress, checkpointer, processor, profiler, stopwatch, start)
+        description = f"{describe_mesh(trainer.mesh)}, {detail}, {trainer.parameter_count:,} parameters"
+        start = Start(f"{description}; run folder {home.path}", progress.step, trainer.total_steps, task.unit)
+        profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, trainer.total_steps)
+        state = _supervise(trainer, state, progress, checkpointer, processor, profiler, stopwatch, start)
 
         def records() -> list[Record]:
             return list(home.history() if history else {each["split"]: each for each in home.history()}.values())
@@ -126,11 +127,11 @@ def _kept_before(folder: RunFolder, options: TrainingConfig) -> list[int]:
     return [step for step in steps if step in latest or (every and step % every == 0)]
 
 
-def _standard_sinks(folder: RunFolder, program: Program, step: int, stopwatch: Stopwatch) -> list[Sink]:
-    project, more = program.config.training.wandb_project, list[Sink]()
-    if step < program.total_steps:
-        more.append(CostsSink(folder.costs, program.step_costs(), folder.last_line(folder.costs), stopwatch))
-        more += [wandb.WandbSink(project, folder, to_dict(program.config))] if project else []
+def _standard_sinks(folder: RunFolder, trainer: Trainer, step: int, stopwatch: Stopwatch) -> list[Sink]:
+    project, more = trainer.config.training.wandb_project, list[Sink]()
+    if step < trainer.total_steps:
+        more.append(CostsSink(folder.costs, trainer.step_costs(), folder.last_line(folder.costs), stopwatch))
+        more += [wandb.WandbSink(project, folder, to_dict(trainer.config))] if project else []
     return [
         ProgressSink(stopwatch),
         JsonLinesSink(folder.metrics),
@@ -143,7 +144,7 @@ def _standard_sinks(folder: RunFolder, program: Program, step: int, stopwatch: S
 
 
 def _supervise(
-    program: Program,
+    trainer: Trainer,
     state: TrainState,
     progress: Progress,
     checkpointer: Checkpointer,
@@ -160,7 +161,7 @@ def _supervise(
             sink if type(sink) is JsonLinesSink else Guarded(sink, stop.fail) for sink in processor.sinks
         ]
         events = BackgroundProcessor(processor)
-        loop = Loop(program, state, progress, events, checkpointer, stop, profiler, stopwatch)
+        loop = Loop(trainer, state, progress, events, checkpointer, stop, profiler, stopwatch)
         cleanup.callback(lambda: events.close(End(progress.step, reason, loop.waited / (time.monotonic() - began))))
         cleanup.callback(checkpointer.wait)
         cleanup.callback(profiler.stop)
@@ -171,17 +172,17 @@ def _supervise(
     return loop.state
 
 
-def _resumed(program: Program, checkpointer: Checkpointer) -> tuple[TrainState, Progress] | None:
+def _resumed(trainer: Trainer, checkpointer: Checkpointer) -> tuple[TrainState, Progress] | None:
     """Under dtype=auto, a run may come from a device that had no need of a loss scale."""
-    restored, wanted = checkpointer.restore(program.abstract_state), program.abstract_state.loss_scale
+    restored, wanted = checkpointer.restore(trainer.abstract_state), trainer.abstract_state.loss_scale
     if restored is None or wanted is None or restored[0].loss_scale is not None:
         return restored
     fresh = jax.jit(LossScale.initial, out_shardings=wanted.factor.sharding)()
     return restored[0]._replace(loss_scale=fresh), restored[1]
 
 
-def _first_state(program: Program, inherited: Variables | None) -> TrainState:
-    state = program.initial_state()
+def _first_state(trainer: Trainer, inherited: Variables | None) -> TrainState:
+    state = trainer.initial_state()
     if inherited is None:
         return state
     variables = jax.tree.map(
@@ -190,25 +191,25 @@ def _first_state(program: Program, inherited: Variables | None) -> TrainState:
     return state._replace(variables=variables)
 
 
-def _notice_stretch(program: Program, folder: RunFolder) -> None:
-    if not folder.has_checkpoint() or (before := folder.identity().total_steps) == program.total_steps:
+def _notice_stretch(trainer: Trainer, folder: RunFolder) -> None:
+    if not folder.has_checkpoint() or (before := folder.identity().total_steps) == trainer.total_steps:
         return
-    earlier = make_schedule(program.config.optimizer, before, program.task.width)
-    steps = np.linspace(0, program.total_steps, 50).astype(np.int32)
-    if not np.array_equal(earlier(steps), program.rate(steps)):
-        logger.warning("The run grows from %d to %d steps, which stretches the schedule", before, program.total_steps)
+    earlier = make_schedule(trainer.config.optimizer, before, trainer.task.width)
+    steps = np.linspace(0, trainer.total_steps, 50).astype(np.int32)
+    if not np.array_equal(earlier(steps), trainer.rate(steps)):
+        logger.warning("The run grows from %d to %d steps, which stretches the schedule", before, trainer.total_steps)
 
 
-def evaluate(program: Program, variables: Variables, step: int) -> Record:
+def evaluate(trainer: Trainer, variables: Variables, step: int) -> Record:
     """The task's metrics over its whole validation split."""
-    processor = Processor([ProgressSink(Stopwatch())] if hosts.is_leader() else [], summarize=program.task.summarize)
-    processor.emit(Start(runtime.describe(program.mesh), step, step, program.task.unit))
+    processor = Processor([ProgressSink(Stopwatch())] if hosts.is_leader() else [], summarize=trainer.task.summarize)
+    processor.emit(Start(describe_mesh(trainer.mesh), step, step, trainer.task.unit))
     try:
-        with program.explaining_memory():
+        with trainer.explaining_memory():
             placed = jax.device_put(
-                variables, jax.tree.map(lambda leaf: leaf.sharding, program.abstract_state.variables)
+                variables, jax.tree.map(lambda leaf: leaf.sharding, trainer.abstract_state.variables)
             )
-            for event in validation_events(program, placed, "eval", step, None):
+            for event in validation_events(trainer, placed, "eval", step, None):
                 processor.emit(event)
     finally:
         processor.emit(End(step, "finished"))

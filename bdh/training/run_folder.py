@@ -18,8 +18,10 @@ from bdh.config import build, in_effect, to_dict
 from bdh.config.layers import Layer, binding_differences, flatten, nest
 from bdh.errors import Error, first_line, import_extra
 from bdh.migration import migrate, migrate_identity
-from bdh.storage.buckets import entries
-from bdh.storage.files import is_remote, is_stray, locked, write_atomically, writing
+from bdh.runtime.buckets import entries
+from bdh.runtime.files import is_remote, write_atomically, writing
+from bdh.runtime.listing import is_stray
+from bdh.runtime.locks import locked
 from bdh.training import checkpoints, stored_code
 from bdh.training.config import RunConfig
 from bdh.training.events import Record

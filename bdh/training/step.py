@@ -9,8 +9,8 @@ import optax
 from jax import Array
 from jaxtyping import Int, PyTree
 
-from bdh.core.gradient_floor import loss_scaled
 from bdh.errors import Error
+from bdh.layer.gradient_floor import loss_scaled
 from bdh.training.loss_scaling import LossScale
 from bdh.training.task import Context, Outputs, Task, Variables
 

@@ -14,8 +14,8 @@ from bdh.config.code import Reference
 from bdh.config.layers import Layer, flatten, nest
 from bdh.config.options import code_keys
 from bdh.errors import Error
-from bdh.storage.buckets import entries
-from bdh.storage.files import digest
+from bdh.runtime.buckets import entries
+from bdh.runtime.cache import digest
 
 T = TypeVar("T", bound=Options)
 

@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int, Key, PyTree
 
-from bdh.core import roles
+from bdh.layer import roles
 from bdh.training.optimizer import path_names
 
 Variables = Mapping[str, PyTree]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, PROBABILITY, Options, Unused, option, table
 from bdh.config.options import fields
-from bdh.core.numerics import product_dtype
 from bdh.errors import Error
+from bdh.layer.numerics import product_dtype
 from bdh.training.config import RunConfig, TrainingConfig
 from bdh.training.gdpo import GDPOConfig
 from bdh.vision.augment import SCALE, AugmentConfig

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from bdh.training.sinks.plots import new_figure
+from bdh.training.loggers.plots import new_figure
 from bdh.vision.data.images import Images
 from bdh.vision.trained import VisionModel
 

@@ -12,10 +12,10 @@ import numpy as np
 import safetensors.numpy
 from jax import Array
 
-from bdh.core.numerics import einsum, product_dtype
-from bdh.core.types import DType
 from bdh.errors import Error, first_line
-from bdh.storage.download import model_file
+from bdh.layer.numerics import einsum, product_dtype
+from bdh.layer.types import DType
+from bdh.runtime.download import model_file
 from bdh.vision.encoder import Features
 from bdh.vision.stem import Dense, patchify
 

@@ -14,14 +14,14 @@ from jaxtyping import PyTree
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Code, Options, Unused, option, same_option
 from bdh.config.options import fields
-from bdh.core import dropout
-from bdh.core.chips import current_chip
-from bdh.core.kernels import layer_norm
-from bdh.core.layer import BDHLayer
-from bdh.core.options import ActivationName, BidirectionalOptions, LayerOptions
-from bdh.core.planning import activation_bytes
-from bdh.core.types import DATA_AXIS, DType
 from bdh.errors import Error
+from bdh.layer import dropout
+from bdh.layer.chips import current_chip
+from bdh.layer.config import ActivationName, BidirectionalOptions, LayerOptions
+from bdh.layer.kernels import layer_norm
+from bdh.layer.layer import BDHLayer
+from bdh.layer.planning import activation_bytes
+from bdh.layer.types import DATA_AXIS, DType
 from bdh.vision import stem
 from bdh.vision.locality import LocalBias
 from bdh.vision.stem import Dense

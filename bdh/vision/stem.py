@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bdh.core import kernels
-from bdh.core.numerics import product_dtype
-from bdh.core.roles import Initializer, Role, param
-from bdh.core.types import DType
+from bdh.layer import kernels
+from bdh.layer.numerics import product_dtype
+from bdh.layer.roles import Initializer, Role, param
+from bdh.layer.types import DType
 
 
 class Dense(nn.Module):

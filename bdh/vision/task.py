@@ -16,9 +16,9 @@ import optax
 from jax import Array
 from jaxtyping import PyTree
 
-from bdh.core import sharding
-from bdh.core.chips import chip_of
-from bdh.storage.files import digest
+from bdh.layer import sharding
+from bdh.layer.chips import chip_of
+from bdh.runtime.cache import digest
 from bdh.training.task import Artifact, Context, Outputs, Task, Variables
 from bdh.vision import augment, pictures
 from bdh.vision.config import VisionConfig

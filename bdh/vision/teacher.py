@@ -15,7 +15,7 @@ from jax import Array
 
 from bdh.config import POSITIVE, Options, option
 from bdh.errors import Error
-from bdh.storage.files import staged
+from bdh.runtime.files import staged
 from bdh.training.batches import reading
 from bdh.vision.augment import AugmentConfig, normalize
 from bdh.vision.data.images import Images

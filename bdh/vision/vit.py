@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from bdh.core import dropout, kernels
-from bdh.core.kernels import layer_norm
-from bdh.core.numerics import product_dtype
-from bdh.core.types import DType
+from bdh.layer import dropout, kernels
+from bdh.layer.kernels import layer_norm
+from bdh.layer.numerics import product_dtype
+from bdh.layer.types import DType
 from bdh.vision.stem import Dense
 
 

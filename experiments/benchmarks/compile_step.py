@@ -20,11 +20,11 @@ os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-1", TPU_LOG_DIR="disabled")
 import jax
 from jax.experimental import topologies
 
-from bdh.api import configs, planning
 from bdh.config.values import Text
-from bdh.core import chips
-from bdh.runtime import MeshConfig
-from bdh.training.program import Program
+from bdh.layer import chips
+from bdh.runs import configs, planning
+from bdh.runtime.config import MeshConfig
+from bdh.training.trainer import Trainer
 
 # Compute capability, multiprocessors, their shared memory in KiB, and GB/s
 _GPUS = {"t4": ((7, 5), 40, 64, 320), "a100-40": ((8, 0), 108, 163, 1555), "h100": ((9, 0), 132, 227, 3352)}
@@ -92,7 +92,7 @@ def compile_step(name: str, *sources: Any) -> Compiled:
     config, chip = configs.compose(sources), chips.CHIPS[name]
     there = jax.sharding.SingleDeviceSharding(absent_device(name))
     with chips.imagining(chip):
-        program = Program(planning.stand_in_task(config), config, jax.devices()[:1], MeshConfig(data=1, neuron=1))
+        program = Trainer(planning.stand_in_task(config), config, jax.devices()[:1], MeshConfig(data=1, neuron=1))
         planned = program.footprint(program.split.micro_batches)
         arguments = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=there), program.abstract_arguments()

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from bdh.language.text import sources
 from bdh.language.text.config import DatasetConfig
+from bdh.training.loggers.console import SummarySink
+from bdh.training.loggers.plots import CurvesSink
 from bdh.training.run_folder import RunFolder
-from bdh.training.sinks.console import SummarySink
-from bdh.training.sinks.plots import CurvesSink
 
 
 def overlap(folder: Path, count: int) -> str:

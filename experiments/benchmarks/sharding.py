@@ -18,7 +18,7 @@ from bdh.language.task import NextTokenTask
 from bdh.language.text.corpus import Corpus
 from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import ByteTokenizer
-from bdh.training.program import Program
+from bdh.training.trainer import Trainer
 
 _COLLECTIVE = re.compile(r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(")
 # A sum along a mesh axis of one device sends nothing. XLA lists the groups, or in later versions names the axis.
@@ -30,7 +30,7 @@ def compiled_step(*sources: Any) -> Any:
     text = np.zeros(config.training.batch_size * config.training.block_size + 1, int)
     corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
     task = NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
-    program = Program(task, config, jax.devices())
+    program = Trainer(task, config, jax.devices())
     with jax.set_mesh(program.mesh):
         return program.step.lower(*program.abstract_arguments()).compile()
 

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 import bdh
-from bdh import runtime
 from bdh.config import build
 from bdh.language.config import LanguageConfig
 from bdh.language.data import open_rows
 from bdh.language.task import NextTokenTask
+from bdh.runtime import process
 from bdh.training.batches import Share
-from bdh.training.program import Program
+from bdh.training.trainer import Trainer
 
 STEPS, TURNS = 100, 5
 
@@ -51,7 +51,7 @@ def overheads(folder: Path) -> list[float]:
     options = bdh.load_config({"training": training, "generation.max_tokens": 0, "dataset.train_split_ratio": 0.999})
     config = build(LanguageConfig, options.to_dict())
     task, rows = NextTokenTask(config, open_rows(config)), config.training.batch_size
-    program, batch = Program(task, config, runtime.start(config.runtime)), Share(task.train_data().batch(rows)[0], rows)
+    program, batch = Trainer(task, config, process.start(config.runtime)), Share(task.train_data().batch(rows)[0], rows)
     state, ratios = jax.block_until_ready(program.train(program.initial_state(), batch)[0]), []
     for turn in range(TURNS):
         began = time.perf_counter()

@@ -11,10 +11,10 @@ import pytest
 
 import bdh
 from bdh.analysis import Synapse, graph
-from bdh.api.configs import compose
 from bdh.cli import main
 from bdh.language.tokenizers import ByteTokenizer
 from bdh.language.trained import LanguageModel
+from bdh.runs.configs import compose
 from tests.helpers import TEXT, TINY, assert_close, official, tiny
 from tests.numpy_bdh import rope_matrix
 

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api import exchange
-from bdh.api.configs import compose
 from bdh.cli import main
 from bdh.language.tokenizers import ByteTokenizer
+from bdh.runs import exchange
+from bdh.runs.configs import compose
 from bdh.training.run_folder import RunFolder
 from tests.helpers import TEXT, TINY, assert_close, assert_identical
 

@@ -6,7 +6,7 @@ import pytest
 
 from bdh.benchmark import cases, check, parity, report
 from bdh.cli import main
-from bdh.core import accelerated
+from bdh.layer import accelerated
 from tests.helpers import assert_close, official
 
 

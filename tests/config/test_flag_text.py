@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bdh
-from bdh.api.sweeps import parse_vary
 from bdh.config.values import Text
+from bdh.runs.sweeps import parse_vary
 
 quickly = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 awkward = st.text(" \n\t,[](){}*ab01:#\\", min_size=1, max_size=8)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import bdh
-from bdh.api.configs import compose
 from bdh.config.files import preset_names
 from bdh.config.values import Text
+from bdh.runs.configs import compose
 
 
 @pytest.mark.parametrize("name", preset_names())

@@ -8,12 +8,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import bdh
-from bdh.api import configs
-from bdh.api.kinds import KINDS
 from bdh.config import to_dict
 from bdh.config.files import preset_names
 from bdh.config.layers import flatten
 from bdh.config.options import walk
+from bdh.runs import configs
+from bdh.runs.kinds import KINDS
 
 ONE_CHOICE = [
     {"optimizer.grad_clip_norm", "optimizer.grad_clip_value"},
@@ -42,7 +42,7 @@ def values_of(kind):
 @functools.cache
 def settings_of(preset):
     schema = KINDS["vision" if preset.startswith("vision/") else "language"].schema
-    own = [("model.memory", "tests.core.rules:Decaying")] * (not preset.startswith("vision/"))
+    own = [("model.memory", "tests.layer.rules:Decaying")] * (not preset.startswith("vision/"))
     return own + [(key, value) for key, field, _ in walk(schema) for value in values_of(field.type)]
 
 

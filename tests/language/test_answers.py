@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api.configs import compose
 from bdh.language.data import open_rows
+from bdh.runs.configs import compose
 from tests.helpers import TINY, tiny
 
 PAIRS = [(f"{count} Drachen", f"{count} dragon{'s' * (count % 4)}") for count in range(30)]

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 import bdh
-from bdh.storage.download import download
+from bdh.runtime.download import download
 from tests.helpers import TEXT, serving
 from tests.language.test_text import text_of
 
@@ -34,7 +34,7 @@ def test_shakespeare_is_downloaded_once():
     ],
 )
 def test_a_bad_download_leaves_nothing(response, message, monkeypatch):
-    monkeypatch.setattr("bdh.storage.download._RETRIES", 0)
+    monkeypatch.setattr("bdh.runtime.download._RETRIES", 0)
     checksum = "sha256:" + hashlib.sha256(b"right").hexdigest()
     with serving(lambda path: response) as url, pytest.raises(bdh.Error, match=message):
         download(url, Path("file"), checksum)

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api.configs import compose
-from bdh.api.kinds import kind_named
 from bdh.cli import main
 from bdh.config import code
 from bdh.config.capture import capture
-from bdh.training.program import Program
-from tests.core import rules
+from bdh.runs.configs import compose
+from bdh.runs.kinds import kind_named
+from bdh.training.trainer import Trainer
 from tests.helpers import TEXT, TINY, TINY_VISION, assert_close, assert_identical, tiny
+from tests.layer import rules
 from tests.training.stored_parts import in_a_cell
 
 pytestmark = pytest.mark.thorough
@@ -180,7 +180,7 @@ def test_what_cannot_serve_a_variant_names_it(run, capsys):
 def test_parameters_declare_their_roles_whatever_their_names():
     def described(*sources):
         options = compose(sources)
-        program = Program(kind_named(options.kind).make_task(options, None), options, jax.devices())
+        program = Trainer(kind_named(options.kind).make_task(options, None), options, jax.devices())
         params = program.abstract_state.params
         return program.task.optimizer_labels(params), jax.tree.map(lambda leaf: tuple(leaf.sharding.spec), params)
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api.configs import compose
 from bdh.language import reading
 from bdh.language.stopping import Stopper
 from bdh.language.tokenizers import CharTokenizer
 from bdh.language.trained import LanguageModel
+from bdh.runs.configs import compose
 from tests import numpy_bdh
 from tests.helpers import TEXT, TINY, assert_close
 

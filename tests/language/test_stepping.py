@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.core import decoding, sparse
 from bdh.language.stepping import BURST, make_stepper
+from bdh.layer import decoding, sparse
 from tests.helpers import assert_close
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api.configs import compose
 from bdh.language.data import open_rows
+from bdh.runs.configs import compose
 from tests import numpy_bdh
 
 SMALL = {

@@ -19,7 +19,7 @@ import xopen
 import bdh
 from bdh import logs
 from bdh.cli import main
-from bdh.language.text import decoding
+from bdh.language.text import encodings
 from tests.language.test_text import POEM, prepared, text_of, write
 
 
@@ -37,7 +37,7 @@ def test_a_link_has_the_format_of_its_name_or_else_of_its_target(path):
     assert text_of(path) == "one\n"
 
 
-@pytest.mark.parametrize("suffix", decoding.COMPRESSED)
+@pytest.mark.parametrize("suffix", encodings.COMPRESSED)
 def test_compressed_records_and_a_download_that_was_unpacked_under_its_name(suffix):
     with xopen.xopen(f"a.jsonl{suffix}", "w", threads=0) as file:
         file.write(jsonl({"text": POEM}))
@@ -64,7 +64,7 @@ def test_line_ends_are_the_same_wherever_a_block_ends():
     rng = random.Random(0)
     for _ in range(300):
         lines = ["x" * rng.randrange(1, 5) for _ in range(8)]
-        text = decoding.Text(
+        text = encodings.Text(
             io.StringIO("".join(line + rng.choice(["\n", "\r", "\r\n", "\r\r\n"]) for line in lines), "")
         )
         size = rng.randrange(3, 9)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api.runs import evaluate
 from bdh.language import loss
+from bdh.runs.evaluating import evaluate
 from tests.helpers import TEXT, TINY, assert_close, assert_identical, tiny
 from tests.training.test_loop import Signal
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh import hosts
-from bdh.api import planning
-from bdh.api.configs import compose
 from bdh.cli import main
-from bdh.core import chips
+from bdh.layer import chips
+from bdh.runs import planning
+from bdh.runs.configs import compose
+from bdh.runtime import hosts
 from bdh.training import costs, loss_scaling
 from tests.helpers import TINY, TINY_VISION, assert_close, assert_identical, tiny
 from tests.training.stored_runs import CONFIGS, write_inputs

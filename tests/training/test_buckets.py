@@ -13,10 +13,10 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
 import bdh
-from bdh.storage import buckets
+from bdh.runtime import buckets
 from bdh.training import checkpoints
 from bdh.training.events import Item
-from bdh.training.sinks.files import JsonLinesSink
+from bdh.training.loggers.files import JsonLinesSink
 from tests.bucket import Bucket
 from tests.helpers import assert_identical, tiny
 

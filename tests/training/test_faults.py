@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import bdh
-from bdh.storage import files
+from bdh.runtime import files
 from bdh.training import checkpoints, run_folder
-from bdh.training.sinks import files as file_sinks
+from bdh.training.loggers import files as file_sinks
 from experiments.benchmarks import faults
 from tests.helpers import assert_identical
 from tests.training.regression import Regression, Signal, saved, train

@@ -16,7 +16,9 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh import hosts, runtime
+from bdh.runtime import hosts, process
+from bdh.runtime.config import MeshConfig, RuntimeConfig
+from bdh.runtime.mesh import make_mesh
 from experiments.benchmarks.faults import logged_step, wait_for
 from tests.helpers import ROOT, TINY, TINY_VISION, assert_close
 
@@ -214,11 +216,11 @@ def test_no_process_loads_a_program_that_the_others_must_compile_with_it(platfor
     monkeypatch.setattr(runtime, "find_devices", lambda _: [mock.Mock(platform=platform)])
     monkeypatch.setattr(jax, "process_count", lambda: processes)
     try:
-        runtime.start(runtime.RuntimeConfig())
+        process.start(RuntimeConfig())
         assert jax._src.compilation_cache.is_persistent_cache_enabled() == cached
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
-        runtime.compilation_cache.reset_cache()
+        process.compilation_cache.reset_cache()
 
 
 @pytest.mark.parametrize(("names", "found"), [("a,b", "gketpu"), ("localhost", None)])
@@ -250,5 +252,5 @@ def test_a_wrong_layout_is_named(options, cause):
 
 @pytest.mark.parametrize(("rows", "layout"), [(4, (4, 1)), (6, (2, 2)), (5, (1, 4))])
 def test_left_alone_the_mesh_divides_rows_and_neurons(rows, layout):
-    chosen = runtime.make_mesh(jax.devices(), runtime.MeshConfig(), rows, 8)
+    chosen = make_mesh(jax.devices(), MeshConfig(), rows, 8)
     assert chosen.devices.shape == layout

@@ -16,7 +16,7 @@ from etils import epath
 
 import bdh
 from bdh.training import loop
-from bdh.training.sinks import plots
+from bdh.training.loggers import plots
 from tests.helpers import DATA, TEXT, TINY, assert_identical, tiny
 from tests.language.test_text import prepared, text_of, write
 from tests.training.regression import SLOPE, Regression, lines, saved, train
@@ -66,8 +66,8 @@ def test_a_signal_ends_a_command_that_is_still_compiling_and_damage_is_reported_
     script = """
 import os, signal, time
 from bdh import cli
-from bdh.training.program import Program
-Program.dispatch = lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))
+from bdh.training.program import Trainer
+Trainer.dispatch = lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))
 assert [cli.main(["generate", "--workdir=damaged"]) for _ in range(8)] == [2] * 8
 cli.main(["train", "-c", "run/config.json", "--workdir=run", "--config.training.max_iters=4"])
 """

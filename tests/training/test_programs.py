@@ -7,11 +7,12 @@ import sys
 import jax
 import pytest
 
-from bdh import runtime
-from bdh.api.configs import compose
-from bdh.api.kinds import kind_named
-from bdh.core import chips
-from bdh.training.program import Program
+from bdh.layer import chips
+from bdh.runs.configs import compose
+from bdh.runs.kinds import kind_named
+from bdh.runtime.config import MeshConfig
+from bdh.runtime.mesh import make_mesh
+from bdh.training.trainer import Trainer
 from experiments.benchmarks.sharding import compiled_step, traffic
 from tests.helpers import ROOT, TINY
 from tests.training.stored_runs import CONFIGS, write_inputs
@@ -26,7 +27,7 @@ def test_every_task_lowers_for_accelerators_with_bfloat16_products(name):
     kind = kind_named(compose(sources).kind)
     config = compose([*sources, {f"{kind.model_table}.dtype": "bfloat16", "runtime.mesh.data": 2}])
     with chips.imagining(chips.CHIPS["v5e"]):
-        program = Program(kind.make_task(config, None), config, jax.devices())
+        program = Trainer(kind.make_task(config, None), config, jax.devices())
         with jax.set_mesh(program.mesh):
             exported = jax.export.export(program.step, platforms=["cuda", "tpu"])(*program.abstract_arguments())
     products = [line for line in exported.mlir_module().splitlines() if "stablehlo.dot_general" in line]
@@ -62,5 +63,5 @@ def test_the_papers_largest_model_compiles_for_eight_devices():
 @pytest.mark.parametrize(("rows", "parameters", "layout"), [(8, 10**5, (4, 1)), (1, 10**5, (1, 1)), (8, 10**8, (1, 1))])
 def test_cores_made_into_devices_split_only_the_batches_of_small_models(rows, parameters, layout, monkeypatch):
     monkeypatch.setattr(runtime, "_cores_as_devices", True)
-    assert runtime.make_mesh(jax.devices(), runtime.MeshConfig(), rows, 8, parameters).devices.shape == layout
-    assert runtime.make_mesh(jax.devices(), runtime.MeshConfig(neuron=2), 1, 8, parameters).devices.shape == (1, 2)
+    assert make_mesh(jax.devices(), MeshConfig(), rows, 8, parameters).devices.shape == layout
+    assert make_mesh(jax.devices(), MeshConfig(neuron=2), 1, 8, parameters).devices.shape == (1, 2)

@@ -15,7 +15,7 @@ import pytest
 
 import bdh
 from bdh.training import costs, stopwatch
-from bdh.training.program import Program
+from bdh.training.trainer import Trainer
 from tests.helpers import tiny
 from tests.training.regression import Regression, train
 from tests.training.test_loop import Signal
@@ -67,7 +67,7 @@ def test_convolutions_count():
 @pytest.mark.parametrize("together", [1, 4])
 def test_seconds_and_speed_are_those_of_the_steps_alone_however_they_are_dispatched(together, monkeypatch, capsys):
     """On a made-up clock, compiling takes 100 s, a batch of validation 50 s, and a step 2 s once it is awaited."""
-    spans, dispatch, validate = [], Program.dispatch, Program.validate
+    spans, dispatch, validate = [], Trainer.dispatch, Trainer.validate
 
     class Awaited(dict):
         def __getitem__(self, name):
@@ -79,8 +79,8 @@ def test_seconds_and_speed_are_those_of_the_steps_alone_however_they_are_dispatc
         state, by_step = dispatch(*arguments)
         return state, [Awaited(metrics) for metrics in by_step]
 
-    monkeypatch.setattr(Program, "dispatch", slow_dispatch)
-    monkeypatch.setattr(Program, "validate", lambda *arguments: spans.append(50) or validate(*arguments))
+    monkeypatch.setattr(Trainer, "dispatch", slow_dispatch)
+    monkeypatch.setattr(Trainer, "validate", lambda *arguments: spans.append(50) or validate(*arguments))
     monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(monotonic=lambda: sum(spans)))
     train({"runtime.steps_per_dispatch": together})
     assert lines("run/costs.jsonl")[-1]["seconds"] == 20 * 2

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bdh.api.kinds import KINDS
 from bdh.config.options import walk
+from bdh.runs.kinds import KINDS
 from bdh.training.checkpoints import FORMAT_VERSION
 from bdh.training.run_folder import RunFolder
 from tests.helpers import DATA, assert_close

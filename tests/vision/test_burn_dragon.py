@@ -9,8 +9,8 @@ import pytest
 
 import bdh
 from bdh import logs
-from bdh.api.configs import compose
-from bdh.api.kinds import KINDS
+from bdh.runs.configs import compose
+from bdh.runs.kinds import KINDS
 from bdh.vision import augment
 from bdh.vision.saccade.cross_view import CrossView
 from bdh.vision.saccade.embedding import polar_code

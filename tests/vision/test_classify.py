@@ -13,10 +13,10 @@ from sklearn.preprocessing import StandardScaler
 
 import bdh
 from bdh.analysis import vision_activity, vision_report
-from bdh.api.configs import compose
 from bdh.cli import main
-from bdh.training.inheriting import inherited_variables
-from bdh.training.program import Program
+from bdh.runs.configs import compose
+from bdh.runs.warm_start import inherited_variables
+from bdh.training.trainer import Trainer
 from bdh.vision import probes
 from bdh.vision.objectives.classify import ClassifyTask, mixing_weights
 from bdh.vision.saccade.task import SaccadeTask
@@ -124,7 +124,7 @@ def test_a_released_encoder_keeps_its_own_shape_and_a_useless_source_is_named(ca
     assert compose([{"mode.type": "classify"}]).vision.local_heads == 4
     assert compose(["vision/classify", source]).vision == bdh.load(DATA / "format_1" / "mae")._config.vision
     config = compose([*TINY_SACCADE, source])
-    inherited_variables(Program(SaccadeTask(config), config, jax.devices()[:1]))
+    inherited_variables(Trainer(SaccadeTask(config), config, jax.devices()[:1]))
     assert "nearly nothing" in capsys.readouterr().err
 
 

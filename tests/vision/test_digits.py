@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.api.configs import compose
+from bdh.runs.configs import compose
 from bdh.vision.saccade.task import SaccadeTask
 from tests.helpers import serving
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.core import planning
-from bdh.core.accelerated import AcceleratedPath
-from bdh.core.general import GeneralPath
-from bdh.core.tuned import TunedPath
+from bdh.layer import planning
+from bdh.layer.accelerated import AcceleratedPath
+from bdh.layer.general import GeneralPath
+from bdh.layer.tuned import TunedPath
 from bdh.vision import stem
 from bdh.vision.encoder import Encoder, EncoderConfig, Mode, Rollout
 from bdh.vision.locality import LocalBias

@@ -7,7 +7,7 @@ import pytest
 
 import bdh
 from bdh import logs
-from bdh.api.configs import compose
+from bdh.runs.configs import compose
 from bdh.training.gdpo import policy_metrics
 from bdh.vision.saccade import features
 from bdh.vision.saccade.model import RecurrentAttention
@@ -160,7 +160,7 @@ def test_keys_without_effect_are_each_reported_and_have_none(mode, capsys):
     def program(*sources):
         logs._said.clear()
         config = compose([*(TINY_SACCADE if mode == "saccade" else [TINY_VISION]), {"mode.type": mode}, *sources])
-        task = bdh.api.kinds.KINDS["vision"].make_task(config, None)
+        task = bdh.runs.kinds.KINDS["vision"].make_task(config, None)
         variables, batch = jax.eval_shape(task.init, jax.random.key(0)), task.train_data()[:2].batch(2)[0]
         text = jax.jit(lambda variables: task.loss(variables, batch, TRAINING).loss).lower(variables).as_text()
         return text, [

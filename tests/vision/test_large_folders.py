@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import bdh
-from bdh.api.configs import compose
+from bdh.runs.configs import compose
 from bdh.vision.data import decoding, images, sources
 from tests.helpers import TINY_VISION, assert_identical
 from tests.training.test_loop import Signal

@@ -13,9 +13,9 @@ import scipy.ndimage
 from PIL import Image
 
 import bdh
-from bdh.api.configs import compose
 from bdh.cli import main
-from bdh.training.sinks.files import encode
+from bdh.runs.configs import compose
+from bdh.training.loggers.files import encode
 from bdh.vision import augment
 from bdh.vision.data.decoding import OwnSize
 from bdh.vision.saccade import drawing

@@ -11,9 +11,9 @@ import scipy.spatial
 from PIL import Image
 
 import bdh
-from bdh.api.configs import compose
-from bdh.api.preparation import write_teacher_features
 from bdh.cli import main
+from bdh.runs.configs import compose
+from bdh.runs.preparation import write_teacher_features
 from bdh.vision.encoder import Encoder, Mode, Projection, Rollout
 from bdh.vision.objectives.distill import DistillTask
 from bdh.vision.objectives.mae import Inpainter

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import bdh
-from bdh.api.configs import compose
+from bdh.runs.configs import compose
 from bdh.vision.saccade import canvas
 from bdh.vision.saccade.foveation import footprint, gaze_of
 from bdh.vision.saccade.model import RecurrentAttention

@@ -17,7 +17,8 @@ from bdh.language.text import documents, parallel, sources, subwords, token_file
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.documents import ANSWER, END, FIRST, Piece
 from bdh.language.tokenizers import CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
-from bdh.storage.files import cache_entry, cache_folder, digest, stamp, write_atomically
+from bdh.runtime.cache import cache_entry, cache_folder, digest, stamp
+from bdh.runtime.files import write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,9 @@ from bdh.json_types import Json
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.documents import format_of
 from bdh.logs import log_once
-from bdh.storage.download import download, hub_errors, hub_file
-from bdh.storage.files import cache_folder, digest, files_under, is_stray
+from bdh.runtime.cache import cache_folder, digest
+from bdh.runtime.download import download, hub_errors, hub_file
+from bdh.runtime.listing import files_under, is_stray
 
 logger = logging.getLogger(__name__)
 

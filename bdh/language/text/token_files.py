@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt16
 
 from bdh.errors import Error
-from bdh.language.text.decoding import head_of, open_bytes
+from bdh.language.text.encodings import head_of, open_bytes
 from bdh.language.tokenizers import Tokenizer
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bdh.errors import Error
-from bdh.storage.files import files_under, is_stray
+from bdh.runtime.listing import files_under, is_stray
 from bdh.vision.data import decoding
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from bdh.errors import Error
 from bdh.logs import log_once
-from bdh.storage.files import digest
+from bdh.runtime.cache import digest
 from bdh.training.batches import reading
 from bdh.vision.data.config import ImagesConfig
 from bdh.vision.data.decoding import Framing, OwnSize, Pixels, TooLarge, Unreadable, mipmap_texels, read_size

@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image
 
 from bdh.errors import Error, first_line
-from bdh.storage.download import download
-from bdh.storage.files import cache_folder, digest, staged, stamp
+from bdh.runtime.cache import cache_folder, digest, stamp
+from bdh.runtime.download import download
+from bdh.runtime.files import staged
 from bdh.vision.data import digits, folders, shapes
 from bdh.vision.data.config import ImagesConfig
 from bdh.vision.data.decoding import Unreadable, read_image

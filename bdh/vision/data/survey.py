@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bdh.storage.files import cache_entry, cache_folder, digest
+from bdh.runtime.cache import cache_entry, cache_folder, digest
 from bdh.vision.data.config import ImagesConfig
 from bdh.vision.data.decoding import Framing, OwnSize, Pixels, Unreadable
 from bdh.vision.data.sources import Listing

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bdh.storage.files import digest
+from bdh.runtime.cache import digest
 from bdh.training.task import Context, Variables
 from bdh.vision import augment
 from bdh.vision.config import VisionConfig

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Options, option
-from bdh.core.kernels import layer_norm
 from bdh.errors import Error
+from bdh.layer.kernels import layer_norm
 from bdh.vision.encoder import Features
 
 _KNOTS = 17

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bdh.core import kernels
-from bdh.core.kernels import layer_norm
+from bdh.layer import kernels
+from bdh.layer.kernels import layer_norm
 from bdh.vision import stem
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.embedding import eye_rows

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bdh.core import kernels
+from bdh.layer import kernels
 from bdh.vision import stem
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.foveation import sigma_of

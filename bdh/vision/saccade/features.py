@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from bdh.core import kernels
-from bdh.core.kernels import layer_norm
+from bdh.layer import kernels
+from bdh.layer.kernels import layer_norm
 from bdh.vision import stem
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.embedding import CellDecoder, GazeEmbedding, PatchEmbedding, eye_rows, soft_norm

@@ -13,7 +13,7 @@ from jax.lax import stop_gradient
 from jax.scipy.special import logit
 from jaxtyping import Bool, Float, Key
 
-from bdh.core import kernels
+from bdh.layer import kernels
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.canvas import LastGlimpse
 from bdh.vision.saccade.foveation import SIGMA_RANGE, sigma_of

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from bdh.core import kernels
-from bdh.core.kernels import layer_norm
-from bdh.core.layer import BDHLayer
-from bdh.core.memory.base import Memory
-from bdh.core.types import AnyState
+from bdh.layer import kernels
+from bdh.layer.kernels import layer_norm
+from bdh.layer.layer import BDHLayer
+from bdh.layer.memory.base import Memory
+from bdh.layer.types import AnyState
 from bdh.vision.saccade.embedding import CellDecoder, GazeEmbedding, PatchEmbedding, soft_norm
 from bdh.vision.saccade.types import Decoder, GlimpseMemory, Glimpses, State, Update
 from bdh.vision.stem import Dense

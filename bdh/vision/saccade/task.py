@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from bdh.errors import Error
-from bdh.storage.files import digest
+from bdh.runtime.cache import digest
 from bdh.training.task import Artifact, Context, Outputs, Variables
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.objective import Replay, SaccadeObjective

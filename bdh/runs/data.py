@@ -1,0 +1,113 @@
+"""Showing what a run would read, without training."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bdh.errors import Error
+from bdh.language.config import LanguageConfig
+from bdh.language.text import corpus, sources
+from bdh.language.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer, read_tokenizer
+from bdh.runs.exports import open_model
+from bdh.runs.kinds import rows_for
+from bdh.training.config import RunConfig
+from bdh.vision.config import VisionConfig
+from bdh.vision.data import sources as image_sources
+from bdh.vision.data.images import Images
+
+_SPLITS = ("train", "valid")
+_LISTED, _EXAMPLES, _BLOCK = 20, 3, 1 << 16
+
+
+def _corpus(config: LanguageConfig) -> corpus.Corpus:
+    source = config.training.init_from
+    return corpus.prepare(config.dataset, read_tokenizer(open_model(source).path / "vocab.json") if source else None)
+
+
+def _images(config: VisionConfig) -> tuple[Sequence[str], dict[str, Images]]:
+    source = image_sources.locate(config.dataset, config.canvas.size)
+    splits = {
+        "train": Images(source.train, config.training_framing, config.dataset),
+        "valid": Images(source.val, config.validation_framing, config.dataset),
+    }
+    for name, images in splits.items():
+        images.warn_of_skips(name)
+    return source.names or [""], splits
+
+
+def _some(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:_LISTED])) + f", and {len(items) - _LISTED:,} more" * (len(items) > _LISTED)
+
+
+def _text_facts(config: LanguageConfig) -> Iterator[tuple[str, str]]:
+    if config.dataset.is_synthetic:
+        rows = rows_for(config, None)
+        yield "train", f"{config.dataset.type} examples, made afresh"
+        yield "valid", f"{len(rows.validation(1)):,} examples"
+        tokenizer, examples = rows.tokenizer, [row["tokens"] for row in rows.epoch()[:_EXAMPLES]]
+    else:
+        source, found = sources.locate(config.dataset), _corpus(config)
+        for name, files, tokens in zip(_SPLITS, source[:2], (found.train, found.valid), strict=True):
+            yield name, f"{len(tokens):,} tokens" + f", of {_some(files)}" * bool(files)
+        if source.train and not source.validation:
+            yield "", f"the last {1 - config.dataset.train_split_ratio:.3g} of the training files' text"
+        starts = [*found.starts[: _EXAMPLES + 1], len(found.train)]
+        tokenizer = found.tokenizer
+        examples = [found.train[start:stop][:200] for start, stop in itertools.pairwise(starts)][:_EXAMPLES]
+    spelled = [ascii(tokenizer.decode([token])) for token in range(tokenizer.vocab_size)[-_LISTED:]]
+    yield "vocabulary", f"{tokenizer.vocab_size:,} tokens, the last of them {' '.join(spelled)}"
+    yield from (("example", repr(tokenizer.decode(ids))) for ids in examples if len(ids))
+
+
+def _image_facts(config: VisionConfig) -> Iterator[tuple[str, str]]:
+    names, splits = _images(config)
+    for split, images in splits.items():
+        counts = [f"{names[label]} {count:,}" for label, count in sorted(collections.Counter(images.labels).items())]
+        yield split, f"{len(images):,} images" + f", and {len(images.skipped):,} unreadable" * bool(images.skipped)
+        yield "classes", _some(counts) if any(names) else "none"
+    for index in np.unique(np.linspace(0, len(splits["train"]) - 1, _EXAMPLES).astype(int)).tolist():
+        index = int(splits["train"][index]["index"])  # of a readable one
+        width, height = splits["train"].open(index).size
+        yield "example", f"{splits['train'].item(index)}, {width} × {height} {names[splits['train'].labels[index]]}"
+
+
+def summary(config: RunConfig) -> str:
+    """What is left out is named in warnings."""
+    facts = _image_facts(config) if isinstance(config, VisionConfig) else _text_facts(config)  # type: ignore[arg-type]
+    return "\n".join(f"{name:<12}{text}" for name, text in facts)
+
+
+def _spelled(tokenizer: Tokenizer, ids: np.ndarray) -> Iterator[bytes]:
+    decode = tokenizer.decoder()
+    for block in (ids[first : first + _BLOCK] for first in range(0, len(ids), _BLOCK)):
+        if isinstance(tokenizer, ByteTokenizer):
+            yield block[block < 256].astype(np.uint8).tobytes()
+        else:
+            yield (
+                tokenizer.decode(block)
+                if isinstance(tokenizer, CharTokenizer)
+                else "".join(map(decode, block.tolist()))
+            ).encode()
+
+
+def whole_split(config: RunConfig, split: str) -> Iterator[bytes]:
+    """The exact text, or a line for each image: its path, a tab and its class."""
+    split = {"val": "valid", "validation": "valid", "training": "train"}.get(split.lower(), split.lower())
+    if split not in _SPLITS:
+        raise Error(f"--show must be train or valid, not {split!r}")
+    if isinstance(config, VisionConfig):
+        names, splits = _images(config)
+        for index, label in enumerate(splits[split].labels):
+            yield f"{splits[split].item(index)}\t{names[label]}\n".encode(errors="surrogateescape")
+        return
+    assert isinstance(config, LanguageConfig)
+    if not config.dataset.is_synthetic:
+        found = _corpus(config)
+        yield from _spelled(found.tokenizer, found.train if split == "train" else found.valid)
+    elif split == "train":
+        raise Error(f"{config.dataset.type} examples are made afresh without end; --show=valid prints those that stay")
+    else:
+        rows = rows_for(config, None)
+        yield from (rows.tokenizer.decode(row["tokens"]).encode() + b"\n" for row in rows.validation(1))

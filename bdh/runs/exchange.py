@@ -1,0 +1,115 @@
+"""Importing official weights as a run, and exporting a run."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+
+from bdh.errors import Error
+from bdh.language import tokenizers
+from bdh.language.config import LanguageConfig
+from bdh.language.official import from_official, to_official
+from bdh.language.text.corpus import vocabulary_path
+from bdh.language.weight_files import read_weights, write_weights
+from bdh.runs import configs, exports, loading
+from bdh.runtime import process
+from bdh.runtime.files import replacing
+from bdh.training import checkpoints
+from bdh.training.checkpoints import Which
+from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
+from bdh.training.task import Variables
+
+logger = logging.getLogger(__name__)
+
+_FROM_WEIGHTS = ("vocab_size", "n_layer", "n_embd", "n_head", "mlp_internal_dim_multiplier")
+
+
+def unused_folder(workdir: PathLike) -> RunFolder:
+    folder = RunFolder(workdir)
+    if folder.has_checkpoint():
+        raise Error(f"{folder.path} already holds a run; choose a new --workdir")
+    return folder
+
+
+def write_run(folder: RunFolder, config: LanguageConfig, variables: Variables, tokenizer: tokenizers.Tokenizer) -> None:
+    """Makes a run at step 0 from weights that were not trained in it."""
+    folder.check(config)
+    with folder.claimed():
+        folder.describe(config, Identity("language", IMPORTED, 0), {"vocab.json": tokenizer.to_json()})
+        folder.rewind(0)
+        checkpoints.save_variables(folder.checkpoints, variables)
+
+
+def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sources: Sequence[Any] = ()) -> RunFolder:
+    """Makes a run at step 0. `sources` may name the dataset to evaluate on, or a tokenizer."""
+    folder, path = unused_folder(workdir), Path(file).expanduser()
+    early = configs.compose(sources, "language")
+    with process.placed(early.runtime, process.start(early.runtime)):
+        tensors, notes = read_weights(path)
+        if n_layer is None and not notes.get("n_layer", "").isdecimal():
+            raise Error(f"{path} does not record its number of layers; give --n_layer (the official default is 6)")
+        try:
+            model, variables = from_official(tensors, int(notes["n_layer"]) if n_layer is None else n_layer)
+        except Error as error:
+            raise Error(f"{path}: {error}") from error
+
+        stored = tokenizers.parse_tokenizer(notes["vocab"], path) if "vocab" in notes else None
+        defaults = {"model": dataclasses.asdict(model.config), "training.block_size": 512}
+        defaults["dataset.tokenizer"] = json.loads(notes.get("tokenizer", '{"type": "byte"}'))
+        config = cast(LanguageConfig, configs.compose([defaults, *sources], "language"))
+        for key in _FROM_WEIGHTS:
+            if getattr(config.model, key) != getattr(model.config, key):
+                raise Error(f"the config sets model.{key}, but these weights make it {getattr(model.config, key)}")
+        if config.model.type != "bdh":
+            raise Error(f"the config sets {config.model.stated('type')}, but these weights are BDH's")
+        config.model.refuse("official weights")
+        write_run(folder, config, variables, stored or _configured_tokenizer(config, path))
+    return folder
+
+
+def _configured_tokenizer(config: LanguageConfig, path: Path) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
+    size = config.model.vocab_size or 0
+    fits = size <= 259 if config.dataset.tokenizer.type == "byte" else not getattr(tokenizer, "growing", False)
+    if tokenizer is None or not fits or tokenizer.vocab_size > size:
+        raise Error(
+            f"{path} has {size} tokens, which the {config.dataset.tokenizer.type} tokenizer does not match; name its "
+            "own with --config.dataset.tokenizer.type, and .vocab_path or .name"
+        )
+    return tokenizer
+
+
+def export_weights(
+    workdir: PathLike, which: Which, output: PathLike, format: str = "official", *, trust_code: bool = False
+) -> Path:
+    """Writes safetensors: the whole model, or under the official names with the layers and vocabulary in a note."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() != ".safetensors":
+        raise Error(f"--output must end in .safetensors, not {path.name}")
+    if format not in ("official", "native"):
+        raise Error(f"--format must be official or native, not {format!r}")
+    folder = exports.open_model(workdir)
+    with replacing(path) as draft:
+        if format == "native":
+            exports.write(folder, which, draft)
+        else:
+            _write_official(folder, which, draft, trust_code)
+    return path
+
+
+def _write_official(folder: RunFolder, which: Which, path: Path, trust_code: bool) -> None:
+    trained = loading.open_language_run(folder.path, which, trust_code=trust_code)
+    options = trained.model.config
+    try:
+        tensors = to_official(trained.model, jax.device_get(trained.variables))
+    except Error as error:
+        raise Error(f"{error}\n--format=native writes any model, for bdh.load.") from error
+    tokenizer = {**folder.stored_config()["dataset"]["tokenizer"], "vocab_path": None}
+    notes = {"n_layer": str(options.n_layer), "tokenizer": json.dumps(tokenizer), "vocab": trained.tokenizer.to_json()}
+    write_weights(path, tensors, notes)
+    if tokenizer["type"] != "byte":
+        logger.info("The official scripts read bytes; this model needs the ids of its vocab.json instead")

@@ -1,0 +1,1 @@
+"""The machine: devices, hosts, the process's settings, files, caches and downloads."""

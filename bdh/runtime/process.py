@@ -1,0 +1,130 @@
+"""Where a run computes: the platform, its memory, the compile cache and the device mesh."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import platform
+from collections.abc import Iterator
+
+import jax
+from jax._src import xla_bridge
+from jax.experimental.compilation_cache import compilation_cache
+
+from bdh.errors import Error, first_line
+from bdh.runtime import hosts
+from bdh.runtime.cache import cache_folder
+from bdh.runtime.config import RuntimeConfig
+from bdh.runtime.mesh import (
+    _MAX_CPU_DEVICES,
+)
+
+logger = logging.getLogger(__name__)
+
+_EXTRAS = {"cuda": "'.[cuda12]' or '.[cuda13]'", "gpu": "'.[cuda12]' or '.[cuda13]'", "tpu": "'.[tpu]'"}
+
+
+def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
+    """Starts JAX as `config` asks, as far as that is still possible, and returns the devices to use.
+
+    `together` is for work that all of a cluster's processes do as one.
+    """
+    backend = config.backend.lower()
+    asked = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if xla_bridge.backends_are_initialized():
+        _report_late_settings(config)
+    else:
+        _prepare(config)
+        if backend == "cpu" or (backend != "auto" and asked and backend not in asked.split(",")):
+            jax.config.update("jax_platforms", "cpu" if backend == "cpu" else f"{backend},cpu")
+    if together:
+        hosts.join(config.coordinator, config.num_processes, config.process_id)
+    try:
+        devices = find_devices(config)
+    except Error:
+        jax.config.update("jax_platforms", asked)
+        raise
+    if backend == "auto" and not asked and devices[0].platform == "cpu" and os.path.exists("/dev/nvidiactl"):
+        logger.warning("Running on the CPU beside an NVIDIA GPU; to use it, pip install %s", _EXTRAS["cuda"])
+    _cache_programs(devices[0].platform)
+    if not config.jit and jax.process_count() > 1:
+        raise Error("runtime.jit=false runs on one device, so it needs a single process")
+    return devices if config.jit else devices[:1]
+
+
+def find_devices(config: RuntimeConfig) -> list[jax.Device]:
+    """The devices of the chosen backend. Unlike `start`, it changes no setting of the process."""
+    backend = config.backend.lower()
+    try:
+        return sorted(jax.devices(None if backend == "auto" else backend), key=lambda device: device.process_index)
+    except (RuntimeError, AssertionError) as error:
+        asked = jax.config.jax_platforms  # type: ignore[attr-defined]
+        missing = backend if backend != "auto" else str(asked).split(",")[0]
+        cure = f"pip install {_EXTRAS[missing]}" if missing in _EXTRAS else "install its JAX plugin"
+        raise Error(
+            f"backend {missing} is not available: {cure} on a machine that has it, or use --backend=cpu\n"
+            f"JAX says: {first_line(error)}"
+        ) from error
+
+
+def _cache_programs(backend: str) -> None:
+    if backend != "tpu" and jax.process_count() > 1:
+        # Only process 0 writes the cache, so it may load a program that the others compile. On GPUs they then wait
+        # for its share of the autotuning, and on CPUs (jax 0.12) the two programs deadlock. Turning the sharing of
+        # autotuning off is no cure: processes that time kernels alone can compile programs that differ, and hang.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+
+
+def _prepare(config: RuntimeConfig) -> None:
+    global _cores_as_devices
+    if config.memory == "exclusive":
+        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    else:
+        _pool_host_memory()
+    if config.deterministic:
+        _add_xla_flag("xla_gpu_deterministic_ops", "true")
+    # XLA spreads only large products over cores. One device a core also spreads the small ones and
+    # everything between them.
+    chosen = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
+    if not chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        jax.config.update("jax_num_cpu_devices", min(cores, _MAX_CPU_DEVICES))
+        _cores_as_devices = True
+    # By default XLA kills the process when one CPU device waits 40 s for another, as on a busy machine.
+    _add_xla_flag("xla_cpu_collective_call_terminate_timeout_seconds", "86400")
+    _add_xla_flag("xla_cpu_collective_call_warn_stuck_timeout_seconds", "600")
+
+
+def _add_xla_flag(name: str, value: str) -> None:
+    flags = os.environ.get("XLA_FLAGS", "")
+    if name not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
+
+
+def _pool_host_memory() -> None:
+    """Has glibc keep freed memory. Otherwise each step maps and faults in its whole work space anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from <malloc.h>
+        for name, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(name, value)
+
+
+def _report_late_settings(config: RuntimeConfig) -> None:
+    exclusive = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "platform"
+    late = {
+        "runtime.memory": exclusive != (config.memory == "exclusive"),
+        "runtime.deterministic": config.deterministic and "deterministic_ops" not in os.environ.get("XLA_FLAGS", ""),
+    }
+    for key in filter(late.get, late):
+        logger.warning("JAX has already started, so %s cannot apply; restart Python and set it first", key)
+
+
+@contextlib.contextmanager
+def placed(config: RuntimeConfig, devices: list[jax.Device]) -> Iterator[None]:
+    """Within this, work without a placement of its own runs on the chosen backend."""
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    with jax.default_device(local), jax.disable_jit(not config.jit):
+        yield

@@ -1,1 +1,0 @@
-"""Files on disk: the cache, atomic writes, locks, downloads and buckets."""
