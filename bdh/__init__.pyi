@@ -7,9 +7,11 @@ from .language.harness import harness_model as harness_model
 from .language.model import BDH as BDH
 from .language.model import BDHConfig as BDHConfig
 from .language.official import from_official as from_official
-from .layer.layer import BDHLayer as BDHLayer
+from .layer.block import Block as Block
+from .layer.losses import added_losses as added_losses
 from .layer.memory.base import Memory as Memory
 from .layer.roles import param as param
+from .layer.stack import BDHLayer as BDHLayer
 from .runs.analyses import analyze as analyze
 from .runs.analyses import merge as merge
 from .runs.comparing import compare as compare
@@ -19,6 +21,7 @@ from .runs.language_task import LanguageTask as LanguageTask
 from .runs.loading import load as load
 from .runs.resizing import grow as grow
 from .runs.resizing import prune as prune
+from .runs.saving import save as save
 from .runs.sweeps import sweep as sweep
 from .runs.training import train as train
 from .training.events import Sink as Sink

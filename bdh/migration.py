@@ -1,9 +1,11 @@
 """What earlier releases stored, in today's terms. Nothing else in the package knows of releases."""
 
+import contextlib
+import importlib
+import pickle
+import sys
 from collections.abc import Collection, Mapping
-
-import jax
-from jaxtyping import PyTree
+from types import ModuleType
 
 from bdh.json_types import Json
 
@@ -11,9 +13,15 @@ from bdh.json_types import Json
 _ADDED: dict[str, Json] = {
     "task": {},
     "runtime": {"steps_per_dispatch": None},
-    "training": {"wandb_project": None, "profile_steps": []},
+    "training": {"wandb_project": None, "profile_steps": [], "freeze": []},
 }
-_LAYER: dict[str, Json] = {"activation": "relu", "top_k": None, "share_weights": True}
+_LAYER: dict[str, Json] = {
+    "activation": "relu",
+    "top_k": None,
+    "share_weights": True,
+    "block": None,
+    "block_options": {},
+}
 _ADDED_BY_KIND: dict[str, dict[str, Json]] = {
     "language": {
         "dataset": {
@@ -94,16 +102,30 @@ def migrate_identity(values: Mapping[str, Json]) -> dict[str, Json]:
     return {name: value for name, value in values.items() if name != "presets"}
 
 
-def migrate_labels(labels: PyTree, stored: Collection[str]) -> PyTree:
-    """A task's optimizer labels, for resuming a checkpoint whose training state has the `stored` names.
+def migrate_role(role: str, path: tuple[str, ...], stored: Collection[str]) -> str:
+    """A parameter's role, for resuming a checkpoint whose training state has the `stored` names.
 
     Releases took an array that declared no role for a matrix if it had the name of one of the layer's.
     """
-    matrices = {name.partition("|mu|")[2] for name in stored if "|inner_states|matrix|" in name}
+    if role != "default" or not path or path[-1] not in ("encoder", "encoder_v", "decoder"):
+        return role
+    ending = "|".join(("", "mu", *path))
+    return "matrix" if any("|inner_states|matrix|" in name and name.endswith(ending) for name in stored) else role
 
-    def label(path: jax.tree_util.KeyPath, own: str) -> str:
-        name = jax.tree_util.keystr(path, simple=True, separator="|")
-        guessed = name in matrices and name.rpartition("|")[2] in ("encoder", "encoder_v", "decoder")
-        return "matrix" if guessed and own == "default" else own
 
-    return jax.tree.map_with_path(label, labels)
+class Unpickler(pickle.Unpickler):
+    """A pickled class names the private modules in which it found our public names, and those move."""
+
+    def find_class(self, module: str, name: str) -> object:
+        if module.startswith("bdh.") and name in sys.modules["bdh"].__all__:
+            return getattr(sys.modules["bdh"], name)
+        return (
+            _subimport if module.startswith("cloudpickle") and name == "subimport" else super().find_class(module, name)
+        )
+
+
+def _subimport(name: str) -> ModuleType:
+    """cloudpickle also imports any module of ours whose name occurs in the code, as `config` does in `self.config`."""
+    with contextlib.suppress(*[ModuleNotFoundError] * name.startswith("bdh.")):
+        return importlib.import_module(name)
+    return sys.modules["bdh"]

@@ -1,28 +1,92 @@
 """Checks for parts of your own. The names in `__all__` are public."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from bdh.config import in_effect
-from bdh.config.layers import report_unused
+from bdh.config import build, in_effect
+from bdh.config.options import as_mapping
 from bdh.errors import Error
-from bdh.layer import positions
-from bdh.layer.config import LayerOptions
+from bdh.language.architectures import ModelConfig, make_model
+from bdh.language.checks import Checks
+from bdh.language.model import BDH, BDHConfig, TokenModel
+from bdh.layer import parts, positions
+from bdh.layer.block import Block
 from bdh.layer.memory import sequence
-from bdh.layer.memory.base import Memory, chunk_takes_flags, has_chunk
-from bdh.layer.types import Tokens
+from bdh.layer.memory.base import Memory
+from bdh.layer.memory.sequence import chunk_takes_flags, has_chunk
+from bdh.layer.positions import Tokens
+from bdh.layer.stack import BDHLayer
 
-__all__ = ["check_memory"]
+__all__ = ["check_memory", "check_model"]
 
+_SMALL = {"n_embd": 8, "n_head": 2, "mlp_internal_dim_multiplier": 4, "dtype": "float32"}
 _Reader = Callable[[PyTree, PyTree, Array, Array, Tokens], tuple[Array, PyTree]]  # params, state, x, v: a, state
 
 _WARM_UP = 5  # tokens before those that are compared, so that state and positions do not start at zero
+
+
+def check_model(model: Any, *, length: int = 12, tolerance: float = 1e-3, seed: int = 0, **options: PyTree) -> None:
+    """Checks a causal model on random tokens and parameters, in float32.
+
+    No token may depend on a later one, in training or out of it. Any split of a sequence must give the same result.
+    Padding must change nothing, and a reset must forget everything. Every parameter must get a gradient.
+
+    Args:
+        model: a `bdh.BDH` or `bdh.BDHLayer`, a `bdh.BDHConfig`, or a config from `bdh.load_config`. A subclass of
+            `bdh.Block` or of `bdh.BDH`, or a block's "file.py:Name", stands for a small model with it.
+        length: the tokens of a row.
+        tolerance: the largest difference allowed, relative to the largest result.
+        seed: for the tokens and parameters.
+        **options: fields of `bdh.BDHConfig` to change, such as `block_options`.
+
+    Returns:
+        Nothing.
+
+    Raises:
+        AssertionError: with what is wrong.
+
+    Example:
+        >>> import bdh
+        >>> class Centred(bdh.Block):
+        ...     def __call__(self, v, state, context):
+        ...         return super().__call__(v - v.mean(1, keepdims=True), state, context)
+        >>> check_model(Centred, n_layer=1)
+        Traceback (most recent call last):
+        AssertionError: this model sees the future: token 0 depends on token 1 or later
+    """
+    if length < 4:
+        raise Error(f"length must be at least 4, not {length}")
+    checks = Checks(_make_model(model, options | {"dtype": "float32"}), length, tolerance, seed)
+    for check in (checks.causality, checks.splits, checks.padding, checks.gradients):
+        if fault := check():
+            raise AssertionError(f"this model {fault}")
+
+
+def _make_model(model: Any, options: dict[str, PyTree]) -> nn.Module:
+    model = getattr(model, "model", model)  # of a loaded run, or of a whole config
+    if isinstance(model, BDHLayer):
+        return model.clone(**options)
+    if isinstance(model, TokenModel):
+        return model.clone(config=dataclasses.replace(model.config, **options))
+    if isinstance(model, str) or (isinstance(model, type) and issubclass(model, Block | BDH)):
+        model = {
+            **_SMALL,
+            "n_layer": 2,
+            "type" if isinstance(model, type) and issubclass(model, BDH) else "block": model,
+        }
+    if (table := as_mapping(model)) is None:
+        raise Error(f"check_model takes a model, a config, or a subclass of bdh.Block, not {model!r}")
+    config = in_effect(build(ModelConfig, {**table, **options}))
+    return make_model(config, config.vocab_size or 256, block_size=8)
 
 
 def check_memory(
@@ -77,13 +141,13 @@ def check_memory(
         first = sequence.initial_state(rule)
         _, later = jax.jit(stepwise)(params, first, *inputs(_WARM_UP), _tokens(0, _WARM_UP))
         by_step, by_chunk = (jax.jit(functools.partial(_results, read)) for read in (stepwise, chunkwise))
-        for case, state, tokens in _cases(type(rule), first, later, length):
+        for case, state, tokens in _cases(rule, first, later, length):
             x, v = inputs(len(tokens.positions))
             expected = by_step(params, state, x, v, tokens)
             for name, leaf in _named(expected):
                 if np.isnan(leaf).any() or (np.isinf(leaf).any() and not name.startswith("the state")):
                     raise AssertionError(f"{type(rule).__name__}.step: {name} is not finite, {case}")
-            if has_chunk(type(rule)):
+            if has_chunk(rule):
                 where = f"{type(rule).__name__}.chunk, {case}"
                 _check_causal(functools.partial(by_chunk, params, state), x, v, tokens, inputs(len(v)), where)
                 _check_close(by_chunk(params, state, x, v, tokens), expected, tolerance, where)
@@ -93,11 +157,9 @@ def _make_rule(memory: type[Memory] | Memory | str, options: dict[str, PyTree]) 
     if isinstance(memory, Memory):
         return memory.clone(**options)
     sizes = {name: options.pop(name) for name in ("heads", "neurons", "width") if name in options}
-    small = {"n_embd": 8, "n_head": 2, "mlp_internal_dim_multiplier": 4, "dtype": "float32"}
     own = not isinstance(memory, str) or ":" in memory
-    layer = LayerOptions(memory=memory, **small | ({"memory_options": options} if own else options))  # type: ignore[arg-type]
-    report_unused(layer)
-    return in_effect(layer).make_memory().clone(**sizes)
+    layer = BDHConfig(memory=memory, **_SMALL | ({"memory_options": options} if own else options))  # type: ignore[arg-type]
+    return parts.make_memory(in_effect(layer)).clone(**sizes)
 
 
 def _tokens(start: int, count: int, mask: np.ndarray | None = None, reset: np.ndarray | None = None) -> Tokens:
@@ -106,7 +168,7 @@ def _tokens(start: int, count: int, mask: np.ndarray | None = None, reset: np.nd
     return jax.tree.map(lambda leaf: leaf[0], Tokens(places, *flags))
 
 
-def _cases(rule: type[Memory], first: PyTree, later: PyTree, length: int) -> Iterator[tuple[str, PyTree, Tokens]]:
+def _cases(rule: Memory, first: PyTree, later: PyTree, length: int) -> Iterator[tuple[str, PyTree, Tokens]]:
     yield f"on {length} tokens from the initial state", first, _tokens(0, length)
     yield f"on {length} tokens after {_WARM_UP} others", later, _tokens(_WARM_UP, length)
     if has_chunk(rule):

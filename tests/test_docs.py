@@ -11,7 +11,7 @@ from bdh.cli import main
 from tests.helpers import ROOT, TINY
 
 EXTENDING = (ROOT / "docs" / "extending.md").read_text("utf-8")
-RULE, CHUNK, MODEL, LOSS, NNX, TASK = re.findall(r"```python\n(.*?)```", EXTENDING, re.DOTALL)
+BLOCK, STATEFUL, RULE, CHUNK, MODEL, LOSS, NNX, TASK = re.findall(r"```python\n(.*?)```", EXTENDING, re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -58,15 +58,15 @@ def test_the_tutorial_goes_from_a_variant_to_a_table(capsys):
         capsys.readouterr()
         assert main([*command.split(), *["-c", "tiny.json"] * command.startswith("sweep")]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if r"$\pm$" in line]
-    assert [row.split()[0] for row in rows] == ["mine.py:squared\\_relu", "relu"]
+    assert [row.split()[0] for row in rows] == ["None", "mine.py:Gated"]
     assert Path("curves.png").exists()
 
 
 @pytest.mark.thorough
-def test_the_new_memory_rule_goes_from_an_empty_file_to_a_comparison(capsys):
+def test_the_new_block_goes_from_an_empty_file_to_a_comparison(capsys):
     opening = EXTENDING[: EXTENDING.index("### ")]
     assert len(opening.splitlines()) < 40
-    Path("mine.py").write_text(RULE)
+    Path("mine.py").write_text(BLOCK)
     Path("tiny.json").write_text(json.dumps(TINY))
     losses = []
     for command in re.findall(r"^bdh (.*)", opening, re.MULTILINE):
@@ -76,12 +76,12 @@ def test_the_new_memory_rule_goes_from_an_empty_file_to_a_comparison(capsys):
     mine, stock = losses
     assert mine != stock
     assert max(losses) < 3  # an untrained model has 3.4
-    assert bdh.load("runs/mine", trust_code=True).model.config.make_memory().rate == 0.3
+    assert bdh.load("runs/mine", trust_code=True).model.config.block_options == {"scale": 0.5}
 
 
 @pytest.mark.thorough
-def test_the_examples_chunk_activation_and_model_work():
-    Path("mine.py").write_text(RULE + CHUNK + MODEL)
+def test_the_examples_state_chunk_activation_and_model_work():
+    Path("mine.py").write_text(BLOCK + STATEFUL + RULE + CHUNK + MODEL)
     names = runpy.run_path("mine.py")
     parts = {f"model.{key}": names["config"].model[key] for key in ("activation", "type")}
     run = bdh.train(
@@ -89,6 +89,15 @@ def test_the_examples_chunk_activation_and_model_work():
     )
     assert run.metrics["valid"]["loss"] < run.history[0]["loss"] - 0.3
     assert type(bdh.load("run", trust_code=True).model).__name__ == "Tied"
+
+
+@pytest.mark.thorough
+def test_the_examples_of_changing_a_model_run(_language_run):
+    page = (ROOT / "docs" / "analysis.md").read_text("utf-8").partition("## Changing a model")[2]
+    names = {"bdh": bdh, "lm": bdh.load(_language_run), "text": "3 dragons"}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert not names["activity"].x[:, 1, :, 7].any()
+    assert bdh.load("halved").score("3 dragons").loss == names["lm"].score("3 dragons").loss
 
 
 PUBLIC = [(module, name) for module in (bdh, bdh.analysis, bdh.testing) for name in module.__all__]

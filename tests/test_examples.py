@@ -51,10 +51,10 @@ def test_the_readmes_examples_run(monkeypatch, capsys):
     assert Path("runs/first/report.html").exists()
 
     monkeypatch.setattr(bdh, "load_config", lambda *sources: real(*sources, LANGUAGE), raising=False)
-    rule, example = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    block, example = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     exec(example, {})
     assert re.search("^class ", capsys.readouterr().out, re.MULTILINE)
 
-    Path("mine.py").write_text(rule)
-    assert main([*re.search("with: bdh (.*)", rule)[1].split(), "-c", "language.json", "--workdir=mine"]) == 0
-    assert type(bdh.load("mine", trust_code=True).model.config.make_memory()).__name__ == "Peak"
+    Path("mine.py").write_text(block)
+    assert main([*re.search("with: bdh (.*)", block)[1].split(), "-c", "language.json", "--workdir=mine"]) == 0
+    assert "Dense_0" in bdh.load("mine", trust_code=True).variables["params"]["layer"]

@@ -14,6 +14,7 @@ from PIL import Image
 
 import bdh
 from bdh.cli import main
+from bdh.runs import training
 from tests.helpers import DATA, TINY
 
 pytestmark = pytest.mark.thorough
@@ -31,13 +32,13 @@ def started(monkeypatch):
     """The names of the runs that a sweep starts. They do not train, and those of two layers fail."""
     names = []
 
-    def train_from(sources, workdir, **_):
-        names.append(workdir.name)
-        if "n_layer=2" in workdir.name:
+    def train(config, folder):
+        names.append(folder.path.name)
+        if "n_layer=2" in folder.path.name:
             raise MemoryError("too large")
         return dataclasses.make_dataclass("Run", ["metrics"])({})
 
-    monkeypatch.setattr(training, "train_from", train_from)
+    monkeypatch.setattr(training, "train_as_stated", train)
     return names
 
 

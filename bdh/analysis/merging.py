@@ -8,10 +8,9 @@ from bdh.errors import Error
 from bdh.language.model import refuse_variant
 from bdh.language.trained import LanguageModel
 from bdh.layer.activations import ELEMENTWISE
-from bdh.layer.roles import MATRICES
+from bdh.layer.roles import NEURON_AXES
 from bdh.training.task import Variables
 
-_NEURON_AXES = {"frequencies": 0, **{name: declared.neuron_axis for name, declared in MATRICES.items()}}
 _SHARED = ("vocab_size", "n_layer", "n_embd", "n_head", "rotary_embedding", "slopes", "relu_threshold")
 _SHARED_PARTS = {"activation": tuple(ELEMENTWISE), "share_weights": None, "shifted_heads": None}
 
@@ -29,7 +28,7 @@ def merged_variables(first: LanguageModel, second: LanguageModel) -> Variables:
         raise Error("their vocabularies differ; tune both from one base with training.init_from, or use bytes")
 
     def join(path: tuple[jax.tree_util.DictKey, ...], one: np.ndarray, other: np.ndarray) -> np.ndarray:
-        axis = _NEURON_AXES.get(str(path[-1].key))
+        axis = NEURON_AXES.get(str(path[-1].key))
         return (one + other) / 2 if axis is None else np.concatenate([one, other], axis)
 
     return jax.tree.map_with_path(join, *jax.device_get((first.variables, second.variables)))

@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 from bdh.analysis import walk
 from bdh.errors import Error
 from bdh.language.trained import LanguageModel
+from bdh.layer.edits import Edit
 
 _PEAKS = 5  # kept for each neuron
 
@@ -87,12 +88,13 @@ class Reading:
         ]
 
 
-def read(lm: LanguageModel, text: str) -> Reading:
+def read(lm: LanguageModel, text: str, *, edit: Edit | None = None) -> Reading:
     """Records a model's surprise and its neurons' activity along a text, carrying the state throughout.
 
     Args:
         lm: a BDH language model, from `bdh.load`.
         text: at least two tokens, and of any length.
+        edit: changes x or y, as in `generate`.
 
     Returns:
         The figures for each token, and each neuron's peaks.
@@ -109,7 +111,7 @@ def read(lm: LanguageModel, text: str) -> Reading:
     surprise, densities = [np.array([np.nan], np.float32)], []
     peaks = np.zeros((config.n_embd * config.mlp_internal_dim_multiplier, _PEAKS), np.float32)
     places = np.zeros(peaks.shape, int)
-    for first, logits, x, y in walk.pieces(lm, ids):
+    for first, logits, x, y in walk.pieces(lm, ids, edit):
         targets = ids[first + 1 : first + 1 + len(logits)]
         surprise.append(-log_softmax(logits, -1)[np.arange(len(targets)), targets])
         densities.append([(each != 0).reshape(*x.shape[:2], config.n_head, -1).mean(-1) for each in (x, y)])

@@ -12,6 +12,7 @@ from bdh.analysis.reading import read
 from bdh.errors import Error
 from bdh.language.model import BDH
 from bdh.language.trained import LanguageModel
+from bdh.layer import stock
 from bdh.training.events import Record
 from bdh.training.loggers.plots import plot_curves
 
@@ -97,7 +98,9 @@ def render(lm: LanguageModel, name: str, history: Sequence[Record], text: str, o
         sections.append(_surprise(tokens, np.append(np.nan, lm.score(text).losses)))
         body = "A transformer, which has no neurons or synapses to show"
     size = sum(leaf.size for leaf in jax.tree.leaves(lm.variables["params"]))
-    parts = config.departures() + [config.stated("type")] * (isinstance(lm.model, BDH) and type(lm.model) is not BDH)
+    parts = stock.departures(config) + [config.stated("type")] * (
+        isinstance(lm.model, BDH) and type(lm.model) is not BDH
+    )
     parts = parts if config.own_memory else [config.rotary_embedding, *parts]
     summary = (
         f"{body}: {config.n_layer} layers, {config.n_head} heads, width {config.n_embd}, {', '.join(parts)}, "

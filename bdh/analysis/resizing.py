@@ -10,11 +10,9 @@ from bdh.analysis import walk
 from bdh.errors import Error
 from bdh.language.model import refuse_variant
 from bdh.language.trained import LanguageModel
-from bdh.layer.config import LayerOptions
-from bdh.layer.roles import MATRICES
+from bdh.layer.config import LayerConfig
+from bdh.layer.roles import NEURON_AXES
 from bdh.training.task import Variables
-
-_NEURON_AXES = {"frequencies": 0, "logits": 1, **{name: each.neuron_axis for name, each in MATRICES.items()}}
 
 
 def check_resizable(lm: LanguageModel, what: str, *activations: str) -> None:
@@ -27,13 +25,13 @@ def check_resizable(lm: LanguageModel, what: str, *activations: str) -> None:
 
 def _along_neurons(variables: Variables, change: Callable[[str, np.ndarray, int], np.ndarray]) -> Variables:
     def visit(path: tuple[jax.tree_util.DictKey, ...], leaf: np.ndarray) -> np.ndarray:
-        axis = _NEURON_AXES.get(name := str(path[-1].key))
+        axis = NEURON_AXES.get(name := str(path[-1].key))
         return leaf if axis is None else np.asarray(change(name, leaf, axis), leaf.dtype)
 
     return jax.tree.map_with_path(visit, jax.device_get(variables))
 
 
-def grown(lm: LanguageModel, after: LayerOptions, seed: int) -> Variables:
+def grown(lm: LanguageModel, after: LayerConfig, seed: int) -> Variables:
     """Each new neuron takes a share of an old one's x, so that all scores stay the same, and writes nothing yet.
 
     It has a gate of its own, so the two part in training. One that began silent or faint would not learn.

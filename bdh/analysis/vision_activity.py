@@ -1,17 +1,16 @@
 """What the neurons of a vision model do on some images."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple, cast
 
-import flax.linen as nn
 import jax
 import numpy as np
-from jax import Array
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, PyTree, UInt8
 from PIL import Image
 
-from bdh.layer import attention
-from bdh.layer.layer import watching
+from bdh.errors import Error
+from bdh.layer import parts
+from bdh.layer.memory.bidirectional import Bidirectional
 from bdh.training.task import Variables
 from bdh.vision.saccade.trained import SaccadeModel
 from bdh.vision.task import Batch
@@ -29,24 +28,29 @@ class Activity(NamedTuple):
     attention: Float[np.ndarray, "R H h w"] | None  # of the patch in the middle
 
 
-def _recorded(model: VisionModel) -> Callable[[Inputs], tuple[list[np.ndarray], list[np.ndarray]]]:
-    """A function from a batch to each call's x and y. They leave by callback, since glimpses run inside a scan."""
-    seen: dict[str, list[np.ndarray]] = {"x": [], "y": []}
-
-    def watch(name: Literal["x", "y"], values: Array) -> Array:
-        jax.debug.callback(lambda array: seen[name].append(np.array(array)), values, ordered=True)
-        return values
+def _recorded(model: VisionModel) -> Callable[[Inputs], list[list[np.ndarray]]]:
+    """A function from one picture to x and y of each round (1 or eyes, T, H, N), glimpse by glimpse."""
+    heads, glimpses = model._config.vision.n_head, isinstance(model, SaccadeModel)
 
     @jax.jit
-    def run(variables: Variables, batch: Batch) -> None:
-        with nn.intercept_methods(watching(watch)):
-            model._apply(variables, batch, model.steps)
+    def run(variables: Variables, batch: Batch) -> PyTree:
+        return model.model.apply(variables, *model._arguments(batch, model.steps), mutable="activity")[1]
 
-    def record(batch: Inputs) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        seen.update(x=[], y=[])
-        run(model.variables, batch)
-        jax.effects_barrier()
-        return seen["x"], seen["y"]
+    def record(batch: Inputs) -> list[list[np.ndarray]]:
+        sown = jax.tree.leaves_with_path(jax.device_get(run(model.variables, batch)))
+        sown.sort(key=lambda each: len(jax.tree_util.keystr(each[0][:-1])))  # so that layers_10 follows layers_9
+        calls = [[leaf if glimpses else leaf[None] for path, leaf in sown if path[-2].key == name] for name in "xy"]
+        if not all(calls):
+            raise Error("this needs a model whose blocks watch x and y")
+        return [
+            [
+                own.reshape(*own.shape[:2], heads, -1)
+                for glimpse in zip(*each, strict=True)
+                for call in glimpse
+                for own in call.swapaxes(0, 1)
+            ]
+            for each in calls
+        ]
 
     return record
 
@@ -69,12 +73,10 @@ def _of_patches(model: VisionModel, pixels: np.ndarray, xs: list[np.ndarray], ys
     padded = np.pad(pixels, [(0, grid * size - len(pixels))] * 2 + [(0, 0)])
     patches = padded.reshape(grid, size, grid, size, -1).swapaxes(1, 2).reshape(grid**2, size, size, -1)
 
-    middle, settings = grid // 2 * (grid + 1), vision.layer_options().settings(vision.attention_mode)
+    middle, attention = grid // 2 * (grid + 1), cast(Bidirectional, parts.make_memory(vision.layer_options()))
     biases = model.model.apply(model.variables, grid, grid, x.shape[1] - grid**2, method="biases")
     maps = [
-        attention.normalized(
-            np.einsum("hn,thn->ht", own[middle], own), settings, None if bias is None else bias[:, middle]
-        )
+        attention.weights(np.einsum("hn,thn->ht", own[middle], own), None if bias is None else bias[:, middle])
         for own, bias in zip(x, biases * (len(x) if vision.recurrent else 1), strict=False)
     ]
     weights = np.stack(maps)[..., : grid**2].reshape(len(x), -1, grid, grid)

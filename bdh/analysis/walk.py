@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from bdh.errors import Error
-from bdh.language.model import BDH
+from bdh.language.model import BDH, Activity
 from bdh.language.trained import LanguageModel
-from bdh.layer.inspection import Activity
-from bdh.layer.types import AnyState
+from bdh.layer.context import State
+from bdh.layer.edits import Edit, with_edit
 from bdh.training.task import Variables
 
 _PIECE = 64  # tokens
@@ -48,14 +48,14 @@ def spellings(lm: LanguageModel, ids: np.ndarray) -> list[str]:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _inspect(model: BDH, variables: Variables, tokens: Array, state: AnyState) -> tuple[Array, AnyState, Activity]:
+def _inspect(model: BDH, variables: Variables, tokens: Array, state: State) -> tuple[Array, State, Activity]:
     return model.bind(variables).inspect(tokens, state)
 
 
-def pieces(lm: LanguageModel, ids: np.ndarray) -> Iterator[Piece]:
-    model = bdh_model(lm)
+def pieces(lm: LanguageModel, ids: np.ndarray, edit: Edit | None = None) -> Iterator[Piece]:
+    model, variables = bdh_model(lm), with_edit(lm.variables, edit)
     state, padded = model.initial_state(1), np.pad(ids, (0, _PIECE))
     for first in range(0, len(ids), _PIECE):
-        logits, state, activity = _inspect(model, lm.variables, padded[None, first : first + _PIECE], state)
+        logits, state, activity = _inspect(model, variables, padded[None, first : first + _PIECE], state)
         real = len(ids) - first
         yield Piece(first, np.asarray(logits)[0, :real], *(np.asarray(each)[0, :, :real] for each in activity))

@@ -70,16 +70,20 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "top_k": {"activation": "top_k"},
     "shifted": {"shifted_heads": 1},
     "unshared": {"share_weights": False},
+    "softmax": {"memory": "softmax"},
+    "highway": {"block": "bdh.benchmark.highway:Highway"},
     "stepwise": {"memory": "bdh.benchmark.stepwise:Decaying", "rotary_embedding": "rope"},
 }
 
 CASES = {
-    "tiny": Case(_TINY, ("tuned", "general", *_TORCH)),
-    "small": Case(_SMALL, ("tuned", "general", *_TORCH)),
+    "tiny": Case(_TINY, ("tuned", "autodiff", "highway", *_TORCH)),
+    "small": Case(_SMALL, ("tuned", "autodiff", "highway", *_TORCH)),
     "official": Case(_OFFICIAL, ("tuned", *_TORCH), default=False),
     "long": Case(_SMALL._replace(rows=1, length=4096), ("tuned", *_TORCH), default=False),
     "longer": Case(_SMALL._replace(rows=1, length=40960), ("tuned", "tuned@4096"), default=False),
-    "variants": Case(_SMALL, ("tuned", *(name for name in VARIANTS if name != "stepwise")), default=False),
+    "variants": Case(
+        _SMALL, ("tuned", *(name for name in VARIANTS if name not in ("stepwise", "highway"))), default=False
+    ),
     "own_rule": Case(
         _TINY._replace(rows=4, length=256, scheme="alibi", dropout=0.0), ("tuned", "stepwise"), default=False
     ),  # configs/base.py

@@ -36,7 +36,7 @@ def run(output: str | None, cases: Sequence[str] | None, repeats: int | None, ba
     rows = _checks(machine.platform)
     lines = [
         f"## {machine.devices} × {machine.device}\n",
-        f"From `bdh check` on {datetime.date.today()}. Errors are relative to the CPU's general path in float32.\n",
+        f"From `bdh check` on {datetime.date.today()}. Errors are relative to plain autodiff in float32 on the CPU.\n",
         "| Check | Result | Passed |\n|---|---|---|",
         *(f"| {check} | {result} | {'yes' if passed else '**no**'} |" for check, result, passed in rows),
         "\n" + report.measure(cases, repeats, machine),

@@ -1,4 +1,4 @@
-"""The part of `bdh check` that needs the device: parity with the CPU's general path, and a short training.
+"""The part of `bdh check` that needs the device: parity with plain autodiff on the CPU, and a short training.
 
 It runs as a process of its own, which leaves the device free for the benchmark, and prints a line of JSON for each row.
 """

@@ -34,7 +34,8 @@ def matmul(_: Shape, backend: str) -> Work:
     """Large square products in the model's dtype on every device. It counts FLOPs."""
     import jax
 
-    from bdh.layer.numerics import einsum, product_dtype
+    from bdh.layer.chips import product_dtype
+    from bdh.layer.products import einsum
 
     devices, side = start_jax(backend), 2048 if backend == "cpu" else 8192
     dtype = product_dtype("auto")
@@ -75,7 +76,7 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
 
 
 tuned = training
-general = functools.partial(training, fused_kernels=False)
+autodiff = functools.partial(training, fused_kernels=False)
 
 
 def recurrent(shape: Shape, backend: str) -> Work:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
-import pickle
+import io
 import platform
 import sys
 import types
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bdh.errors import Error, first_line
+from bdh.migration import Unpickler
 
 Code = str | Callable[..., object]
 
@@ -129,7 +130,7 @@ def _unpickle(content: bytes) -> object:
     header, _, data = content.partition(b"\n")
     if (version := header.split()[0].decode()) != PYTHON:
         raise ValueError(f"it was pickled by Python {version}; use that, or give the option again as file.py:Name")
-    return pickle.loads(data)
+    return Unpickler(io.BytesIO(data)).load()
 
 
 def same_content(first: bytes, second: bytes, text: str) -> bool:

@@ -4,10 +4,9 @@ A layer changes the keys that it names. The one exception is a key that `overrul
 """
 
 import operator
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
-
-from etils import epath
 
 from bdh.config.options import Field, Options, T, as_mapping, build, fields, to_dict, unknown_key, unused_keys, walk
 from bdh.config.values import Text, coerce, parse
@@ -24,7 +23,7 @@ class Source(NamedTuple):
 
     origin: str  # the file that it is from, or nothing
     layer: Layer
-    run: epath.Path | None = None  # the run folder that it is from, which keeps the code that it names
+    run: os.PathLike[str] | None = None  # the run folder that it is from, which keeps the code that it names
 
 
 def nest(values: Mapping[str, Any]) -> Layer:

@@ -144,9 +144,10 @@ def _split(options: T) -> tuple[T, dict[str, str]]:
 
 @functools.cache
 def fields(schema: Any) -> dict[str, Field]:
+    """Its options and tables. A plain dataclass field is neither."""
     hints = typing.get_type_hints(schema)
     found = {}
-    for field in dataclasses.fields(schema):
+    for field in (field for field in dataclasses.fields(schema) if field.metadata):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         found[field.name] = Field(field.name, hints[field.name], default, field.metadata["rules"])
     return found
@@ -214,7 +215,7 @@ def to_dict(options: Any) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         return to_dict(value) if isinstance(value, Options) else value if callable(value) else copy.deepcopy(value)
 
-    return {field.name: plain(getattr(options, field.name)) for field in dataclasses.fields(options)}
+    return {name: plain(getattr(options, name)) for name in fields(cast(Any, type(options)))}
 
 
 def code_keys(schema: type) -> list[str]:

@@ -61,14 +61,19 @@ def coerce(value: Any, kind: Any, key: str) -> Any:
             raise Error(f"{key} takes the class {type(value).__name__} itself, not an instance of it")
         if isinstance(value, str) and all(code.split(value)):
             return code.load(str(value), key)
-        return _convert(value, typing.get_args(kind)[0])
+        return _convert(value, _built_in(kind))
     except (TypeError, ValueError, OverflowError):
         raise Error(f"{key} must be {describe(kind)}, not {value!r}") from None
 
 
 def takes_code(kind: Any) -> bool:
-    """Whether a type is `Literal[…] | Code`."""
+    """Whether a type is `Literal[…] | Code` or `Code | None`."""
     return any(typing.get_origin(each) is Callable for each in typing.get_args(kind))
+
+
+def _built_in(kind: Any) -> Any:
+    """The type of what may stand in the place of code."""
+    return type(None) if type(None) in typing.get_args(kind) else typing.get_args(kind)[0]
 
 
 def takes_text(kind: Any) -> bool:
@@ -88,6 +93,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return tuple(_convert(item, arguments[0]) for item in _items(value, arguments[0]))
     if isinstance(value, Text):
         value = float(value) if kind in (int, float) else parse(value)
+    if kind is type(None) and value is None:
+        return None
     if origin is dict and isinstance(value, Mapping):
         return dict(value)
     if kind is bool and value in (True, False):
@@ -114,7 +121,7 @@ def _items(value: Any, kind: Any) -> list[Any]:
 def describe(kind: Any) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if takes_code(kind):
-        return f"{describe(arguments[0])}, file.py:Name or package.module:Name"
+        return f"{describe(_built_in(kind))}, file.py:Name or package.module:Name"
     if origin in (types.UnionType, typing.Union):
         return f"{describe(arguments[0])} or None"
     if origin is Literal:
@@ -122,4 +129,4 @@ def describe(kind: Any) -> str:
     if origin is tuple:
         return f"a list, each {describe(arguments[0])}"
     names = {int: "an integer", float: "a number", bool: "true or false", str: "a string", Name: "a name"}
-    return names.get(kind, "a table")
+    return "None" if kind is type(None) else names.get(kind, "a table")

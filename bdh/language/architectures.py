@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from bdh.config import POSITIVE, Code, Unused, option
+from bdh.config import Code, Unused, option
 from bdh.config.code import value_of
 from bdh.errors import Error
 from bdh.language.model import BDH, BDHConfig, TokenModel
@@ -16,9 +16,10 @@ class ModelConfig(BDHConfig):
     """A transformer's MLP is `mlp_internal_dim_multiplier`·d wide."""
 
     type: Literal["bdh", "transformer"] | Code = option("bdh", "The architecture. Your own is a subclass of bdh.BDH.")
-    window: int | None = option(
-        None, "The earlier tokens that one attends to; training.block_size by default.", POSITIVE, only=("transformer",)
-    )
+
+    @property
+    def has_window(self) -> bool:
+        return self.type == "transformer" or super().has_window
 
     def validate(self) -> None:
         super().validate()
@@ -30,14 +31,16 @@ class ModelConfig(BDHConfig):
 
     def unused(self) -> Iterator[Unused]:
         if self.type == "transformer":
-            parts = "memory decay activation relu_threshold detach_attention shifted_heads share_weights"
+            parts = "block memory decay activation relu_threshold detach_attention shifted_heads share_weights"
             yield f"{parts} block_size fused_kernels", "model.type is transformer"
         yield from super().unused()
 
 
 def make_model(config: ModelConfig, vocab_size: int, block_size: int) -> TokenModel:
     """The model of a run with this vocabulary and training length."""
-    config = dataclasses.replace(config, vocab_size=vocab_size)
+    config = dataclasses.replace(
+        config, vocab_size=vocab_size, window=config.window or block_size if config.has_window else None
+    )
     if config.type == "transformer":
         return Transformer(config, window=config.window or block_size)
     chosen = value_of(config.type)

@@ -1,6 +1,7 @@
 """The whole config of a language run."""
 
 import dataclasses
+from typing import Self
 
 import jax.numpy as jnp
 
@@ -10,7 +11,8 @@ from bdh.errors import Error
 from bdh.language.architectures import ModelConfig
 from bdh.language.sampling import GenerationConfig
 from bdh.language.text.config import DatasetConfig
-from bdh.layer.numerics import product_dtype
+from bdh.layer import stock
+from bdh.layer.chips import Chip
 from bdh.training.config import RunConfig, TrainingConfig
 
 
@@ -32,7 +34,14 @@ class LanguageConfig(RunConfig):
             raise Error("training.carry_state is for running text; this dataset's rows hold whole examples")
 
     def product_dtype(self) -> jnp.dtype:
-        return product_dtype(self.model.dtype)
+        return self.model.product_dtype
+
+    @property
+    def chip(self) -> Chip | None:
+        return self.model.chip
+
+    def for_chip(self, chip: Chip) -> Self:
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, chip=chip))
 
     def summary(self) -> str:
-        return ", ".join([*self.model.departures(), super().summary()])
+        return ", ".join([*stock.departures(self.model), super().summary()])

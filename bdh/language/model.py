@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 import flax.linen as nn
 import jax
@@ -13,23 +13,26 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from bdh.config import POSITIVE, in_effect, option
 from bdh.config.layers import report_unused
-from bdh.config.options import fields
 from bdh.errors import Error
-from bdh.layer.config import LayerOptions
+from bdh.layer import stock
+from bdh.layer.block import normal_init
+from bdh.layer.config import LayerConfig
+from bdh.layer.context import State
+from bdh.layer.edits import Edit, with_edit
 from bdh.layer.gradient_floor import with_gradient_floor
-from bdh.layer.inspection import Activity, Edit, Recorder
-from bdh.layer.layer import BDHLayer, normal_init, watching
-from bdh.layer.numerics import einsum, layer_norm, product_dtype
-from bdh.layer.types import AnyState
+from bdh.layer.kernels import layer_norm
+from bdh.layer.own_parts import check_own_parts
+from bdh.layer.products import einsum
+from bdh.layer.stack import BDHLayer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BDHConfig(LayerOptions):
+class BDHConfig(LayerConfig):
     """BDH's options, checked. The defaults are those of the official code.
 
     Args:
         vocab_size: the number of token ids.
-        **options: the keys of the `model` table in docs/config.md, but for `type` and `window`. `memory` and
+        **options: the keys of the `model` table in docs/config.md, but for `type`. `block`, `memory` and
             `activation` also take the class or function itself.
 
     Example:
@@ -50,6 +53,17 @@ class BDHConfig(LayerOptions):
         super().__post_init__()
         if type(self) is BDHConfig:  # a run's table is reported with the rest of its config
             report_unused(self)
+
+    def validate(self) -> None:
+        super().validate()
+        check_own_parts(self)
+
+
+class Activity(NamedTuple):
+    """Every neuron's activations. Neuron i of head h is number h·N + i."""
+
+    x: Float[Array, "B L T n"]
+    y: Float[Array, "B L T n"]
 
 
 class CallOptions(TypedDict, total=False):
@@ -140,13 +154,13 @@ class TokenModel(nn.Module):
         Returns:
             The logits.
         """
-        multiply = functools.partial(einsum, "...d,dv->...v", dtype=product_dtype(self.config.dtype))
+        multiply = functools.partial(einsum, "...d,dv->...v", dtype=self.config.product_dtype)
         floored = self.config.floors_gradients
         return with_gradient_floor(multiply, v, self.lm_head) if floored else multiply(v, self.lm_head)
 
 
 def _layer_options(config: BDHConfig) -> dict[str, PyTree]:
-    return {name: getattr(config, name) for name in fields(LayerOptions)}
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(LayerConfig)}
 
 
 class BDH(TokenModel):
@@ -174,7 +188,7 @@ class BDH(TokenModel):
         self.layer = BDHLayer(**_layer_options(self.config))
 
     @nn.nowrap
-    def initial_state(self, rows: int) -> AnyState:
+    def initial_state(self, rows: int) -> State:
         """The state before any token.
 
         Args:
@@ -186,8 +200,8 @@ class BDH(TokenModel):
         return BDHLayer(**_layer_options(self.config), parent=None).initial_state(rows)
 
     def features(
-        self, tokens: Int[Array, "B T"], state: AnyState | None = None, **options: Unpack[CallOptions]
-    ) -> tuple[Float[Array, "B T d"], AnyState]:
+        self, tokens: Int[Array, "B T"], state: State | None = None, **options: Unpack[CallOptions]
+    ) -> tuple[Float[Array, "B T d"], State]:
         """A call up to the readout.
 
         Args:
@@ -205,17 +219,17 @@ class BDH(TokenModel):
     def inspect(
         self,
         tokens: Int[Array, "B T"],
-        state: AnyState | None = None,
+        state: State | None = None,
         *,
         edit: Edit | None = None,
         **options: Unpack[CallOptions],
-    ) -> tuple[Float[Array, "B T V"], AnyState, Activity]:
+    ) -> tuple[Float[Array, "B T V"], State, Activity]:
         """A call that also gives every layer's x and y. They are large, so read a long text in pieces.
 
         Args:
             tokens: token ids.
             state: from an earlier call; None starts afresh.
-            edit: `edit(name, layer, values)` returns what is to stand for "x" or "y" (B, T, n) in that layer.
+            edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
             **options: the keywords of a call.
 
         Returns:
@@ -232,14 +246,20 @@ class BDH(TokenModel):
             >>> activity.y.shape, bool(activity.y[..., 7].any())
             ((1, 2, 6, 128), False)
         """
-        recorder = Recorder(edit)
-        with nn.intercept_methods(watching(recorder)):
-            logits, after = self(tokens, state, **options)
-        return logits, after, recorder.activity()
+        assert self.scope is not None
+        model, variables = self.unbind()
+        rngs = {name: rng.as_jax_rng() for name, rng in self.scope.rngs.items()}
+        (logits, after), seen = model.apply(
+            with_edit(variables, edit), tokens, state, **options, rngs=rngs, mutable="activity"
+        )
+        by_name = [[leaf for path, leaf in jax.tree.leaves_with_path(seen) if path[-2].key == name] for name in "xy"]
+        if not by_name[1] or len({leaf[:, 0].shape for leaf in by_name[0]}) != 1:
+            raise Error("inspect needs a model whose blocks all watch x and y, with the same number of neurons")
+        return logits, after, Activity(*(jnp.concatenate(each, 1) for each in by_name))
 
 
 def refuse_variant(model: TokenModel, what: str, **allowed: tuple[object, ...] | None) -> None:
     """Raises unless this is `BDH` itself, with the paper's parts or the `allowed` ones."""
     if type(model) is not BDH:
         raise Error(f"{what} cannot serve model.type={type(model).__name__}")
-    model.config.refuse(what, **allowed)
+    stock.refuse(model.config, what, **allowed)

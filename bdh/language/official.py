@@ -8,6 +8,7 @@ import numpy as np
 
 from bdh.errors import Error
 from bdh.language.model import BDH, BDHConfig, TokenModel, refuse_variant
+from bdh.layer import stock
 from bdh.layer.positions import SCHEMES, default_frequencies, pope
 from bdh.training.task import Variables
 
@@ -92,7 +93,7 @@ def from_official(state_dict: Mapping[str, object], n_layer: int = 6, **options:
         raise Error(f"the weights have {heads * neurons} neurons, which is not a multiple of their width {width}")
     sizes = {"n_embd": width, "n_head": heads, "mlp_internal_dim_multiplier": heads * neurons // width}
     config = BDHConfig(vocab_size=vocabulary, n_layer=n_layer, **sizes, **options)  # type: ignore[arg-type]
-    config.refuse("official weights")
+    stock.refuse(config, "official weights")
     layer = {
         "encoder": encoder,
         "encoder_v": tensors["encoder_v"],

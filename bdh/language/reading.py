@@ -24,14 +24,46 @@ class TextState:
     """What `read` returns. Using it does not change it.
 
     Attributes:
-        memory: the model's state for one row, after all of the text but its last token.
+        rho: the synapses (1, L, H, K, d), after all of the text but its last token; None for a transformer.
+        rest: the model's state for that one row, but for `rho`.
         tail: the text's last few token ids.
         model: a digest of the weights that read it.
     """
 
-    memory: PyTree = dataclasses.field(repr=False)
+    rho: PyTree = dataclasses.field(repr=False)
+    rest: PyTree = dataclasses.field(repr=False)
     tail: tuple[int, ...]
     model: str
+
+    @classmethod
+    def of(cls, memory: PyTree, tail: tuple[int, ...], model: str) -> "TextState":
+        rho = getattr(memory, "rho", None)
+        return cls(rho, memory if rho is None else memory._replace(rho=None), tail, model)
+
+    @property
+    def memory(self) -> PyTree:
+        """The model's whole state."""
+        return self.rest if self.rho is None else self.rest._replace(rho=self.rho)
+
+    def replace(self, *, rho: PyTree) -> "TextState":
+        """Changes the synapses.
+
+        Args:
+            rho: with the shapes of the present one.
+
+        Returns:
+            Another state, to generate or score from.
+
+        Example:
+            >>> import bdh
+            >>> lm = bdh.load("run")
+            >>> state = lm.read("3 dragons")
+            >>> lm.score(" hatch", state=state.replace(rho=0 * state.rho)).loss != lm.score(" hatch", state=state).loss
+            True
+        """
+        if (given := jax.tree.map(np.shape, rho)) != (needed := jax.tree.map(np.shape, self.rho)):
+            raise Error(f"rho must have the shape {needed}, not {given}")
+        return dataclasses.replace(self, rho=jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), rho, self.rho))
 
     def save(self, path: PathLike) -> None:
         """Writes a safetensors file, which the model's `load_state` opens.
@@ -61,7 +93,9 @@ def load_state(path: PathLike, initial: PyTree, model: str) -> TextState:
             leaves = [file.get_tensor(str(index)) for index in range(len(jax.tree.leaves(initial)))]
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"{path} cannot be read: {first_line(error)}") from error
-    return TextState(jax.tree.unflatten(jax.tree.structure(initial), leaves), tuple(json.loads(notes["tail"])), model)
+    return TextState.of(
+        jax.tree.unflatten(jax.tree.structure(initial), leaves), tuple(json.loads(notes["tail"])), model
+    )
 
 
 def repeated(memory: PyTree, rows: int) -> PyTree:

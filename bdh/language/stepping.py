@@ -8,10 +8,10 @@ from jax import Array
 from jaxtyping import Float, Int, PyTree
 
 from bdh.language.model import BDH, TokenModel
-from bdh.layer import decoding
-from bdh.layer.chips import current_chip
-from bdh.layer.numerics import layer_norm
-from bdh.layer.types import Settings, Weights
+from bdh.layer import stock
+from bdh.layer.kernels import layer_norm
+from bdh.layer.shortcuts import burst
+from bdh.layer.stack import make_block
 from bdh.training.task import Variables
 
 BURST = 16  # tokens sampled between trips to the host
@@ -42,31 +42,32 @@ class Stepper:
         return _feed_back(step, state, newest, count, pick)
 
 
-class _DecodingStepper(Stepper):
-    """The stock model, on the decoding path."""
+class _BurstStepper(Stepper):
+    """The stock model, by its shortcut, unless the variables hold an edit."""
 
-    _arrange = staticmethod(jax.jit(decoding.arrange, static_argnums=(1, 2)))
-
-    def _plan(self, variables: Variables, rows: int) -> tuple[Weights, Settings, bool]:
-        weights, settings = Weights(**variables["params"]["layer"]), self._model.config.settings()
-        return weights, settings, decoding.worth_skipping(current_chip().platform, rows, weights, settings)
+    _arrange = staticmethod(jax.jit(burst.arrange, static_argnums=(1, 2)))
 
     def arrange(self, variables: Variables, rows: int) -> PyTree:
-        return variables, self._arrange(*self._plan(variables, rows))
+        return variables, None if "edits" in variables else self._arrange(
+            variables["params"]["layer"], self._model.config, rows
+        )
 
     def burst(self, weights: PyTree, state: PyTree, newest: Array, count: Array, pick: Pick) -> tuple[PyTree, Array]:
-        variables, arranged = weights
-        model, (_, settings, skip) = self._model.bind(variables), self._plan(variables, len(newest))
-        frequencies = variables["constants"]["layer"]["frequencies"]
-        burst, caches = decoding.begin(state, jnp.arange(BURST) < count, frequencies, settings)
+        (variables, arranged), config = weights, self._model.config
+        if arranged is None:
+            return super().burst(variables, state, newest, count, pick)
+        model, block = self._model.bind(variables), make_block(config, parent=None)
+        fixed, caches = burst.begin(
+            config, state, jnp.arange(BURST) < count, variables["constants"]["layer"]["frequencies"]
+        )
 
-        def step(index: Array, token: Array, caches: list[decoding.Cache]) -> tuple[Array, list[decoding.Cache]]:
+        def step(index: Array, token: Array, caches: list[burst.Cache]) -> tuple[Array, list[burst.Cache]]:
             v = layer_norm(model.embedded(token[:, None], None)[:, 0])
-            v, caches = decoding.DecodingPath(settings, burst, index, skip=skip).layers(arranged, v, caches)
+            v, caches = burst.token(block, arranged, fixed, index, v, caches)
             return model.readout(v), caches
 
         caches, tokens = _feed_back(step, caches, newest, count, pick)
-        return decoding.end(burst, caches, count, settings), tokens
+        return burst.end(config, fixed, caches, count), tokens
 
 
 def _feed_back(step: Step, state: PyTree, newest: Array, count: Array, pick: Pick) -> tuple[PyTree, Array]:
@@ -82,5 +83,5 @@ def _feed_back(step: Step, state: PyTree, newest: Array, count: Array, pick: Pic
 
 def make_stepper(model: TokenModel) -> Stepper:
     """A subclass of `BDH` may have changed anything, so it is called as it is."""
-    implemented = type(model) is BDH and not model.config.departures(**decoding.IMPLEMENTS)
-    return _DecodingStepper(model) if implemented and model.config.fused_kernels else Stepper(model)
+    implemented = type(model) is BDH and not stock.departures(model.config, **burst.SERVES)
+    return _BurstStepper(model) if implemented and model.config.fused_kernels else Stepper(model)

@@ -1,6 +1,8 @@
 """Next-token prediction as a task on the loop."""
 
+import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Mapping
 
@@ -11,17 +13,21 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
+from bdh.config.code import value_of
 from bdh.errors import Error
 from bdh.language.architectures import make_model
+from bdh.language.checks import Checks
 from bdh.language.config import LanguageConfig
 from bdh.language.data import Rows
-from bdh.language.loss import predict
-from bdh.language.model import refuse_variant
+from bdh.language.loss import Predictions, predict
+from bdh.language.model import BDH, refuse_variant
 from bdh.language.sampling import Sampler
-from bdh.layer import sharding
+from bdh.layer import sharding, stock
 from bdh.layer.chips import chip_of
-from bdh.layer.types import DATA_AXIS, NEURON_AXIS, density_samples
-from bdh.training.task import Artifact, Context, Outputs, Task, Variables
+from bdh.layer.context import DATA_AXIS, NEURON_AXIS, density_samples
+from bdh.training.task import Artifact, Context, Outputs, Task, Variables, changing, with_added_losses
+
+logger = logging.getLogger(__name__)
 
 _CPU_TOKENS = 512  # a core's share at once: enough for large products, few enough to stay near the cache
 
@@ -49,7 +55,9 @@ class NextTokenTask(Task):
         self.config, self.data = config, data
         if config.dataset.is_synthetic or config.dataset.has_answers:
             self.unit = "answer tokens"
-        self.model = make_model(config.model, config.model.vocab_size or needed, length)
+        self.model = make_model(
+            dataclasses.replace(config.model, loss_scaled=True), config.model.vocab_size or needed, length
+        )
         self.width, self._tokens_a_row = config.model.n_embd, length
         self.neuron_groups = sharding.neuron_groups(config.model) if config.model.type == "bdh" else 1
         if (config.runtime.mesh.neuron or 1) > 1:
@@ -60,12 +68,34 @@ class NextTokenTask(Task):
 
     def loss(self, variables: Variables, batch: Mapping[str, Array], context: Context) -> Outputs:
         tokens, targets = batch["tokens"], batch["targets"]
-        model = self.model.bind(variables, rngs={"dropout": context.key}, mutable="intermediates")
-        (losses, correct), state = predict(
-            model, tokens, targets, context.carry, reset=batch.get("reset"), train=context.train, rows=context.rows
+        mutable = ["intermediates", *changing(variables, context)]
+        model = self.model.bind(variables, rngs={"dropout": context.key}, mutable=mutable)
+        # Padding comes last, so only a block's own losses have need of the mask.
+        mask = batch.get("mask") if self.config.model.own_block else None
+        predictions, state = predict(
+            model,
+            tokens,
+            targets,
+            context.carry,
+            mask=mask,
+            reset=batch.get("reset"),
+            train=context.train,
+            rows=context.rows,
         )
-        density = _density(model.variables.get("intermediates", {}), batch.get("mask"))
-        counted = batch.get("answers", batch.get("mask"))  # padding comes last, so the model need not know of it
+        changed = {name: model.variables[name] for name in mutable if name in model.variables}
+        density = _density(changed.get("intermediates", {}), batch.get("mask"))
+        return with_added_losses(self._outputs(predictions, state, density, batch, context), changed)
+
+    def _outputs(
+        self,
+        predictions: Predictions,
+        state: PyTree,
+        density: dict[str, Array],
+        batch: Mapping[str, Array],
+        context: Context,
+    ) -> Outputs:
+        (losses, correct), targets = predictions, batch["targets"]
+        counted = batch.get("answers", batch.get("mask"))
         if counted is None:
             return Outputs(losses.mean(), density, losses.size, None if context.carry is None else state)
 
@@ -114,7 +144,23 @@ class NextTokenTask(Task):
         return super().partition(path, shape)
 
     def micro_batch_rows(self, device: jax.Device) -> int | None:
-        return max(1, _CPU_TOKENS // self.config.training.block_size) if chip_of(device).platform == "cpu" else None
+        on_cpu = (self.config.chip or chip_of(device)).platform == "cpu"
+        return max(1, _CPU_TOKENS // self.config.training.block_size) if on_cpu else None
+
+    def _check_before_training(self) -> None:
+        config = self.model.config
+        if (
+            config.has_own_code
+            or callable(value_of(self.config.model.type))
+            or (stock.is_edited() and isinstance(self.model, BDH))
+        ):
+            checks = Checks(self.model.clone(config=dataclasses.replace(config, dtype="float32")))
+            if fault := checks.causality():
+                raise Error(
+                    f"this model {fault}, so its loss would mean nothing; bdh.testing.check_model repeats this check"
+                )
+            if fault := checks.splits():
+                logger.warning("This model %s. Sampling, scoring and carried state read in pieces", fault)
 
     @functools.cached_property
     def _sampler(self) -> Sampler:

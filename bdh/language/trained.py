@@ -1,7 +1,7 @@
 """A trained language model, ready to use."""
 
-import functools
 import hashlib
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
@@ -18,6 +18,7 @@ from bdh.language.reading import TextState
 from bdh.language.sampling import GenerationConfig, Sampler
 from bdh.language.scoring import Score, Scorer
 from bdh.language.tokenizers import Tokenizer
+from bdh.layer.edits import Edit, with_edit
 from bdh.training.run_folder import PathLike
 from bdh.training.task import Variables
 
@@ -39,16 +40,20 @@ class LanguageModel:
             raise Error(f"vocab.json has {tokenizer.vocab_size} tokens, but the weights have {vocab_size}")
         self.model = make_model(config.model, vocab_size, config.training.block_size)
         self.variables, self.tokenizer, self.step = jax.device_put(variables), tokenizer, step
-        self._defaults = config.generation
+        self._defaults, self._digested = config.generation, (list[object](), "")
         self._sampler = Sampler(self.model, tokenizer, config.dataset.marks_ends)
         self._scorer = Scorer(self.model, tokenizer)
 
-    @functools.cached_property
+    @property
     def _digest(self) -> str:
-        content = hashlib.blake2b(digest_size=16)
-        for leaf in jax.tree.leaves(self.variables):
-            content.update(np.asarray(leaf).tobytes())
-        return content.hexdigest()
+        """Of the present weights, which the user may have replaced."""
+        leaves = jax.tree.leaves(self.variables)
+        if len(leaves) != len(self._digested[0]) or not all(map(operator.is_, leaves, self._digested[0])):
+            content = hashlib.blake2b(digest_size=16)
+            for leaf in leaves:
+                content.update(np.asarray(leaf).tobytes())
+            self._digested = leaves, content.hexdigest()
+        return self._digested[1]
 
     def _checked(self, state: TextState | None) -> TextState | None:
         if state is not None and not (isinstance(state, TextState) and state.model == self._digest):
@@ -68,11 +73,18 @@ class LanguageModel:
         max_tokens: int | None = None,
         *,
         state: TextState | None = None,
+        edit: Edit | None = None,
         **options: object,
     ) -> str: ...
     @overload
     def generate(
-        self, prompt: Sequence[str], max_tokens: int | None = None, *, state: TextState | None = None, **options: object
+        self,
+        prompt: Sequence[str],
+        max_tokens: int | None = None,
+        *,
+        state: TextState | None = None,
+        edit: Edit | None = None,
+        **options: object,
     ) -> list[str]: ...
     def generate(
         self,
@@ -80,6 +92,7 @@ class LanguageModel:
         max_tokens: int | None = None,
         *,
         state: TextState | None = None,
+        edit: Edit | None = None,
         **options: object,
     ) -> str | list[str]:
         """Samples text.
@@ -88,6 +101,7 @@ class LanguageModel:
             prompt: the text to continue, or a list of those, of any length.
             max_tokens: how many tokens to add, at most.
             state: from `read`; each prompt follows the text that was read.
+            edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
             **options: keys of the `generation` table, such as `stop`, a list of strings before the first of which
                 the continuation ends. For all arguments, the run's own values are the defaults.
 
@@ -102,7 +116,7 @@ class LanguageModel:
         config = self._options(max_tokens, options, state)
         prompt = config.prompt if prompt is None else prompt
         prompts = _texts(prompt, "prompt")
-        continuations = self._sampler.generate(self.variables, prompts, config, state)
+        continuations = self._sampler.generate(with_edit(self.variables, edit), prompts, config, state)
         texts = [before + after for before, after in zip(prompts, continuations, strict=True)]
         return texts[0] if isinstance(prompt, str) else texts
 
@@ -112,6 +126,7 @@ class LanguageModel:
         max_tokens: int | None = None,
         *,
         state: TextState | None = None,
+        edit: Edit | None = None,
         **options: object,
     ) -> Iterator[str]:
         """Samples text, and gives it as it comes.
@@ -120,6 +135,7 @@ class LanguageModel:
             prompt: the text to continue.
             max_tokens: how many tokens to add; a negative number for no end.
             state: from `read`; the prompt follows the text that was read.
+            edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
             **options: keys of the `generation` table.
 
         Yields:
@@ -133,18 +149,19 @@ class LanguageModel:
         config = self._options(max_tokens, options, state)
         prompt = config.prompt if prompt is None else prompt
         yield prompt
-        for [piece] in self._sampler.stream(self.variables, [prompt], config, state):
+        for [piece] in self._sampler.stream(with_edit(self.variables, edit), [prompt], config, state):
             yield piece
 
-    def read(self, text: str, *, state: TextState | None = None) -> TextState:
+    def read(self, text: str, *, state: TextState | None = None, edit: Edit | None = None) -> TextState:
         """Reads a text once, so that `generate`, `stream` and `score` can go on from it any number of times.
 
         Args:
             text: of any length. It is tokenized by itself, so with subwords, end it where a word ends.
             state: from an earlier `read`, to go on from.
+            edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
 
         Returns:
-            A state of a fixed size, with a `save` method.
+            A state of a fixed size, with its `rho`, and the methods `replace` and `save`.
 
         Example:
             >>> import bdh
@@ -157,7 +174,7 @@ class LanguageModel:
             raise Error(f"read takes one string, not {type(text).__name__}")
         ids = self._sampler.after(self._checked(state), self.tokenizer.encode(text).tolist())
         tail = (*(state.tail[:-1] if state else ()), *ids)[-reading.TAIL :]
-        return TextState(self._sampler.read(self.variables, [ids], state), tail, self._digest)
+        return TextState.of(self._sampler.read(with_edit(self.variables, edit), [ids], state), tail, self._digest)
 
     def load_state(self, path: PathLike) -> TextState:
         """Opens a saved state.
@@ -178,13 +195,25 @@ class LanguageModel:
         return reading.load_state(path, jax.eval_shape(lambda: self.model.initial_state(1)), self._digest)
 
     @overload
-    def score(self, text: str, context: str | None = None, *, state: TextState | None = None) -> Score: ...  # type: ignore[overload-overlap]
+    def score(  # type: ignore[overload-overlap]
+        self, text: str, context: str | None = None, *, state: TextState | None = None, edit: Edit | None = None
+    ) -> Score: ...
     @overload
     def score(
-        self, text: Sequence[str], context: str | Sequence[str] | None = None, *, state: TextState | None = None
+        self,
+        text: Sequence[str],
+        context: str | Sequence[str] | None = None,
+        *,
+        state: TextState | None = None,
+        edit: Edit | None = None,
     ) -> list[Score]: ...
     def score(
-        self, text: str | Sequence[str], context: str | Sequence[str] | None = None, *, state: TextState | None = None
+        self,
+        text: str | Sequence[str],
+        context: str | Sequence[str] | None = None,
+        *,
+        state: TextState | None = None,
+        edit: Edit | None = None,
     ) -> Score | list[Score]:
         """Reads texts in one pass, carrying the state throughout. Lists are batched.
 
@@ -193,6 +222,7 @@ class LanguageModel:
             context: what comes before it and is not scored; or a list of those. It is tokenized by itself, and
                 an empty one stands for a line break.
             state: from `read`; the context and the text follow what was read.
+            edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
 
         Returns:
             The text's `loss`, `bits_per_byte`, `perplexity` and its tokens' `losses`; a list, if either argument
@@ -221,5 +251,5 @@ class LanguageModel:
             rows.append(np.append(np.array(lead, np.int32), ids))
             counted.append(len(ids) - bare)
         memory = state.memory if state else self.model.initial_state(1)
-        scores = self._scorer.scores(self.variables, rows, counted, memory)
+        scores = self._scorer.scores(with_edit(self.variables, edit), rows, counted, memory)
         return scores[0] if one_text and one_context else scores

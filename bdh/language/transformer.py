@@ -16,12 +16,12 @@ from jaxtyping import Float, Int
 from bdh.errors import Error
 from bdh.language.model import BDHConfig, CallOptions, TokenModel
 from bdh.layer import dropout, positions
-from bdh.layer.kernels import layer_norm, product
-from bdh.layer.layer import normal_init
-from bdh.layer.numerics import einsum, product_dtype
+from bdh.layer.block import normal_init
+from bdh.layer.dropout import DropoutSeeds
+from bdh.layer.kernels import layer_norm
 from bdh.layer.positions import Rotation, Timeline
+from bdh.layer.products import einsum, product
 from bdh.layer.roles import Initializer, param
-from bdh.layer.types import Noise
 
 
 def check_transformer(config: BDHConfig) -> None:
@@ -56,11 +56,11 @@ class Block(nn.Module):
         v: Float[Array, "B T d"],
         cached: Float[Array, "2 B H window d/H"] | None,
         shared: AttentionInputs,
-        noise: Noise | None,
+        seeds: DropoutSeeds | None,
     ) -> tuple[Float[Array, "B T d"], Float[Array, "2 B H window d/H"]]:
         """v and the cached keys and values to their next values."""
         config, (rows, length, width) = self.config, v.shape
-        dtype = product_dtype(config.dtype)
+        dtype = config.product_dtype
         small = nn.initializers.normal(0.02 / (2 * config.n_layer) ** 0.5)
 
         def dense(name: str, x: Array, size: int, init: Initializer = normal_init) -> Array:
@@ -70,9 +70,9 @@ class Block(nn.Module):
             return layer_norm(x) * param(self, name, nn.initializers.ones, (width,), role="no_decay")
 
         def dropped(x: Array, branch: int) -> Array:
-            if noise is None:
+            if seeds is None:
                 return x
-            return x * dropout.keep_factor(noise.tokens.reshape(-1, 1), noise.neurons[branch], config.dropout)
+            return x * dropout.keep_factor(seeds.tokens.reshape(-1, 1), seeds.neurons[branch], config.dropout)
 
         v = v.reshape(-1, width)
         mixed = dense("attention_in", norm("attention_gain", v), 3 * width)
@@ -113,14 +113,14 @@ class Transformer(TokenModel):
         timeline = positions.timeline_of(v.shape[:2], mask, reset)
         start = jnp.zeros(len(v), jnp.int32) if state is None else state.position
         position, end = positions.advance(timeline, start)
-        shared, noise = self._attention_inputs(timeline, position, None if state is None else start), None
+        shared, seeds = self._attention_inputs(timeline, position, None if state is None else start), None
         if train and config.dropout > 0:
             rows = jnp.arange(len(v)) if rows is None else rows
-            noise = dropout.make_noise(self.make_rng("dropout"), rows, position, 2, config.n_embd)
+            seeds = dropout.make_seeds(self.make_rng("dropout"), rows, position, 2, config.n_embd)
         caches = []
         for index, block in enumerate(self.blocks):
             cached = None if state is None else jnp.stack([state.keys[:, index], state.values[:, index]])
-            v, cached = block(v, cached, shared, noise and dropout.for_layer(noise, index))
+            v, cached = block(v, cached, shared, seeds and dropout.for_layer(seeds, index))
             caches.append(cached)
         keys, values = jnp.stack(caches, 2)
         return layer_norm(v) * self.gain, Cache(keys, values, end)

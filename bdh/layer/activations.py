@@ -8,12 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from bdh.layer.kernels import relu
+
 Activation = Callable[[Float[Array, "... N"]], Float[Array, "... N"]]
-
-
-def relu(drive: Float[Array, "... N"]) -> Float[Array, "... N"]:
-    """The paper's: sparse and never negative."""
-    return jax.nn.relu(drive)
 
 
 def gelu(drive: Float[Array, "... N"]) -> Float[Array, "... N"]:

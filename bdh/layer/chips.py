@@ -1,11 +1,12 @@
 """What a program needs to know of the device that it is traced for, which may be one that is not here."""
 
 import contextlib
-import contextvars
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class Chip(NamedTuple):
@@ -32,17 +33,10 @@ CHIPS = {
     )
 }
 
-_imagined: contextvars.ContextVar[Chip | None] = contextvars.ContextVar("chip", default=None)
 
-
-@contextlib.contextmanager
-def imagining(chip: Chip | None) -> Iterator[None]:
-    """Within this, models are traced as for `chip`."""
-    token = _imagined.set(chip)
-    try:
-        yield
-    finally:
-        _imagined.reset(token)
+def product_dtype(name: DType) -> jnp.dtype:
+    """Resolves `auto` for the default device."""
+    return jnp.dtype(current_chip().dtype if name == "auto" else name)
 
 
 def current_chip() -> Chip:
@@ -51,8 +45,6 @@ def current_chip() -> Chip:
 
 
 def chip_of(device: jax.Device) -> Chip:
-    if imagined := _imagined.get():
-        return imagined
     if device.platform == "cpu":
         return Chip(device.device_kind, "cpu", "float32")
     capability, dtype = str(getattr(device, "compute_capability", "")), "float32"

@@ -2,38 +2,27 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal, cast
+from typing import ClassVar, Literal
 
-import jax
+import jax.numpy as jnp
 
 from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Check, Code, Options, Unused, option
 from bdh.config.code import name_of, value_of
-from bdh.config.options import fields, up_to
-from bdh.errors import Error, first_line
-from bdh.layer import activations
-from bdh.layer.gradient_floor import floor_is_needed
-from bdh.layer.kernels import Products
-from bdh.layer.memory.base import Memory, check_rule
-from bdh.layer.memory.decay.base import Decay
-from bdh.layer.memory.decay.fixed import FixedDecay
-from bdh.layer.memory.decay.gated import GatedDecay
-from bdh.layer.memory.decay.learned import MOST_RATE, LearnedDecay
-from bdh.layer.memory.delta import Delta
-from bdh.layer.memory.hebbian import Hebbian
-from bdh.layer.numerics import product_dtype, wide_range
+from bdh.config.options import up_to
+from bdh.errors import Error
+from bdh.layer.chips import Chip, DType, current_chip
+from bdh.layer.memory.decay.learned import MOST_RATE
 from bdh.layer.positions import SCHEMES, Scheme, SchemeName, default_slopes, spanning_slopes
-from bdh.layer.types import Attention, DType, Settings
 
 ActivationName = Literal["relu", "gelu", "identity", "top_k"]
-Allowed = dict[str, tuple[object, ...] | None]  # for each option, its values; None for any
 
 _MOST_NEURONS = 1 << 26
-_PARTS = ("memory", "decay", "activation", "share_weights", "shifted_heads")
-_DECAYS: dict[str, type[Decay]] = {"fixed": FixedDecay, "learned": LearnedDecay, "gated": GatedDecay}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LayerOptions(Options):
+class LayerConfig(Options):
+    attention: ClassVar[str] = "causal"
+
     n_layer: int = option(6, "Rounds of the layer.", up_to(1024))
     n_embd: int = option(256, "The width d.", up_to(1 << 16))
     n_head: int = option(4, "Heads, among which the neurons are divided.", POSITIVE)
@@ -48,13 +37,24 @@ class LayerOptions(Options):
         overrules="memory_span",
     )
     detach_attention: bool = option(False, "No backpropagation through time: keys and values pass no gradient.")
-    fused_kernels: bool = option(True, "A fast path, if one implements the parts; or else always the general one.")
+    fused_kernels: bool = option(
+        True, "Hand-written gradients, 16-bit activations and shortcuts. Without them, jax.jvp works too."
+    )
     block_size: int | None = option(None, "The length of a chunk; chosen from the shape by default.", POSITIVE)
     dtype: DType = option(
         "auto", "Of products; auto is bfloat16 where the device has it, float16 on other GPUs, else float32."
     )
-    memory: Literal["hebbian", "delta"] | Code = option("hebbian", "The memory rule. Your own is a bdh.Memory.")
+    block: Code | None = option(None, "A subclass of bdh.Block, in place of the paper's round.")
+    block_options: dict[str, object] = option({}, "The fields of that block.")
+    memory: Literal["hebbian", "delta", "softmax"] | Code = option(
+        "hebbian", "The memory rule. Your own is a bdh.Memory."
+    )
     memory_options: dict[str, object] = option({}, "The fields of a memory rule of your own.")
+    window: int | None = option(
+        None,
+        "The earlier tokens that softmax or a transformer sees; training.block_size, or 512 outside a run.",
+        up_to(1 << 24),
+    )
     decay: Literal["fixed", "learned", "gated"] = option(
         "fixed", "By the slopes if the scheme has ALiBi; at a learned rate for each neuron; or by a gate on the input."
     )
@@ -74,6 +74,10 @@ class LayerOptions(Options):
         Check(lambda x: x >= 1, ">= 1"),
         overrules="alibi_slopes",
     )
+
+    # These two are no options. Whoever builds the model knows them.
+    chip: Chip | None = None  # that the program is meant for, if it is not the default device
+    loss_scaled: bool = False  # whether the loop scales its loss in float16
 
     @property
     def neurons(self) -> int:
@@ -102,72 +106,46 @@ class LayerOptions(Options):
         return self.memory == "hebbian" and self.decay == "fixed"
 
     @property
+    def own_block(self) -> bool:
+        return self.block is not None
+
+    @property
     def has_own_code(self) -> bool:
-        return self.own_memory or callable(value_of(self.activation))
+        return self.own_block or self.own_memory or callable(value_of(self.activation))
+
+    @property
+    def uses_positions(self) -> bool:
+        return self.attention == "causal" and not self.own_memory
+
+    @property
+    def device(self) -> Chip:
+        return self.chip or current_chip()
+
+    @property
+    def product_dtype(self) -> jnp.dtype:
+        return jnp.dtype(self.device.dtype if self.dtype == "auto" else self.dtype)
 
     @property
     def floors_gradients(self) -> bool:
         """That takes a hand-written gradient, which `fused_kernels=False` promises to do without."""
-        return self.fused_kernels and product_dtype(self.dtype) == "float16" and floor_is_needed()
+        return self.fused_kernels and self.product_dtype == "float16" and not self.loss_scaled
 
     @property
-    def decay_type(self) -> type[Decay]:
-        return _DECAYS[self.decay]
-
-    def departures(self, **allowed: tuple[object, ...] | None) -> list[str]:
-        """The parts, as "key=value", that are not the paper's and not among the `allowed`. None allows any."""
-        stock = {name: (fields(LayerOptions)[name].default,) for name in _PARTS} | allowed
-        return [self.stated(name) for name, values in stock.items() if values and getattr(self, name) not in values]
-
-    def refuse(self, what: str, **allowed: tuple[object, ...] | None) -> None:
-        """Raises if `what`, which serves the paper's layer and the `allowed` parts, cannot serve this one."""
-        if others := self.departures(**allowed):
-            raise Error(f"{what} cannot serve {' or '.join(others)}")
+    def has_window(self) -> bool:
+        return self.memory == "softmax"
 
     def stated(self, name: str) -> str:
         value = getattr(self, name)
         return f"{self.prefix}{name}={name_of(value) if callable(value) else value}"
 
-    def settings(self, attention: Attention = "causal", sharded: bool = False) -> Settings:
-        """The parts that these options name."""
-        return Settings(
-            options=self,
-            attention=attention,
-            activation=self.make_activation(),
-            memory=self.make_memory() if attention == "causal" else None,
-            dtype=product_dtype(self.dtype),
-            sharded=sharded,
-        )
-
-    def make_activation(self) -> activations.Activation:
-        if self.activation == "top_k":
-            return activations.TopK(self.top_k or max(self.neurons // 8, 1))
-        chosen = value_of(self.activation)
-        return chosen if callable(chosen) else activations.ELEMENTWISE[chosen]  # type: ignore[return-value]
-
-    def make_memory(self) -> Memory:
-        """An unbound module."""
-        common: dict[str, object] = {
-            "heads": self.n_head,
-            "neurons": self.neurons,
-            "width": self.n_embd,
-            "parent": None,
-        }
-        if self.own_memory:
-            return cast(type[Memory], value_of(self.memory))(**common, **self.memory_options)  # type: ignore[arg-type]
-        common |= {"scheme": self.scheme, "decay_type": self.decay_type, "slopes": self.slopes}
-        common |= {"shifted": self.shifted_heads}
-        common |= {"multiply": Products(wide_range(product_dtype(self.dtype)), self.fused_kernels)}
-        return Delta(**common) if self.memory == "delta" else Hebbian(**common, detach=self.detach_attention)  # type: ignore[arg-type]
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "memory_options", _hashable(self.memory_options))
+        for name in ("memory_options", "block_options"):
+            object.__setattr__(self, name, _hashable(getattr(self, name)))
 
     def validate(self) -> None:
         self._check_shapes()
-        self._check_memory()
-        self._check_activation()
+        self._check_parts()
 
     def _check_shapes(self) -> None:
         p, total = self.prefix, self.mlp_internal_dim_multiplier * self.n_embd
@@ -177,7 +155,7 @@ class LayerOptions(Options):
             raise Error(
                 f"{p}n_head ({self.n_head}) must divide the {total} neurons (width · mlp_internal_dim_multiplier)"
             )
-        if self.uses_positions() and self.neurons % self.scheme.neurons_a_frequency:
+        if self.uses_positions and self.neurons % self.scheme.neurons_a_frequency:
             raise Error(
                 f"{p}n_head ({self.n_head}) leaves each head {self.neurons} neurons, "
                 f"but {self.rotary_embedding} turns them in pairs"
@@ -187,32 +165,24 @@ class LayerOptions(Options):
         if self.shifted_heads > self.n_head:
             raise Error(f"{p}shifted_heads ({self.shifted_heads}) must not exceed {p}n_head ({self.n_head})")
 
-    def _check_memory(self) -> None:
+    def _check_parts(self) -> None:
         p = self.prefix
-        if self.own_memory:
-            check_rule(value_of(self.memory), self.memory_options, p)
-        if self.detach_attention:
-            self.refuse(f"{p}detach_attention", activation=None, share_weights=None, shifted_heads=None)
+        if self.detach_attention and not self.stock_memory:
+            raise Error(
+                f"{p}detach_attention cannot serve {self.stated('decay' if self.memory == 'hebbian' else 'memory')}"
+            )
         if self.decay == "learned" and max(self.slopes or ()) >= MOST_RATE:
             raise Error(f"{p}alibi_slopes must be below {MOST_RATE:g} when {self.stated('decay')}")
-
-    def _check_activation(self) -> None:
-        p = self.prefix
         if (self.top_k or 0) > self.neurons:
             raise Error(f"{p}top_k ({self.top_k}) must not exceed the {self.neurons} neurons of a head")
-        if callable(chosen := value_of(self.activation)):
-            drive = jax.ShapeDtypeStruct((3, self.neurons), "float32")
-            try:
-                result = jax.eval_shape(lambda drive: chosen(drive), drive)
-            except Exception as error:
-                raise Error(f"{self.stated('activation')} fails on an array: {first_line(error)}") from error
-            if getattr(result, "shape", None) != drive.shape:
-                raise Error(f"{self.stated('activation')} must return an array of the shape that it is given")
-
-    def uses_positions(self) -> bool:
-        return not self.own_memory
 
     def unused(self) -> Iterator[Unused]:
+        if not self.own_block:
+            yield "block_options", f"there is no {self.prefix}block"
+        if not self.has_window:
+            yield "window", f"{self.stated('memory')} has no window"
+        if self.memory == "softmax":
+            yield "decay", f"{self.stated('memory')} decays by the slopes alone"
         if self.activation != "top_k":
             yield "top_k", f"{self.stated('activation')} is not top_k"
         if self.own_memory:
@@ -226,12 +196,11 @@ class LayerOptions(Options):
             yield "memory_span", f"{self.prefix}alibi_slopes gives the slopes"
 
 
-@dataclasses.dataclass(frozen=True)
-class BidirectionalOptions(LayerOptions):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BidirectionalConfig(LayerConfig):
     """For a layer with bidirectional attention in the memory's place."""
 
-    def uses_positions(self) -> bool:
-        return False
+    attention: Literal["causal", "row_l1", "softmax"] = option("row_l1", "How scores become weights.")  # type: ignore[misc]
 
     def unused(self) -> Iterator[Unused]:
         keys = "memory decay detach_attention shifted_heads memory_span rotary_embedding alibi_slopes block_size"

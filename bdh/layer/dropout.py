@@ -4,13 +4,20 @@ They cost a fraction of `jax.random.bernoulli`, and do not depend on how the wor
 chunks, micro-batches or shards.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, UInt32
 
-from bdh.layer.types import Noise
+
+class DropoutSeeds(NamedTuple):
+    """One seed a token and one a neuron; a bit is a hash of the two."""
+
+    tokens: UInt32[Array, "B T"]
+    neurons: UInt32[Array, "H N"]
 
 
 def _scramble(x: Array) -> Array:
@@ -24,15 +31,17 @@ def _absorb(seed: Array, value: Array | int) -> Array:
     return mixed ^ (mixed >> 16)
 
 
-def make_noise(key: Array, rows: Int[Array, " B"], positions: Int[Array, "B T"], heads: int, neurons: int) -> Noise:
+def make_seeds(
+    key: Array, rows: Int[Array, " B"], positions: Int[Array, "B T"], heads: int, neurons: int
+) -> DropoutSeeds:
     """`rows` are numbers in the global batch."""
     token_seed, neuron_seed = jax.random.bits(key, (2,), jnp.uint32)
     index = jnp.arange(heads * neurons).reshape(heads, neurons)
-    return Noise(_absorb(_absorb(token_seed, rows[:, None]), positions), _absorb(neuron_seed, index))
+    return DropoutSeeds(_absorb(_absorb(token_seed, rows[:, None]), positions), _absorb(neuron_seed, index))
 
 
-def for_layer(noise: Noise, layer: Array | int) -> Noise:
-    return noise._replace(tokens=_absorb(noise.tokens, layer))
+def for_layer(seeds: DropoutSeeds, layer: Array | int) -> DropoutSeeds:
+    return seeds._replace(tokens=_absorb(seeds.tokens, layer))
 
 
 def keep_factor(

@@ -1,30 +1,12 @@
 """Keeping float16 gradients from underflowing in a loop of the user's own, which has no loss scaling."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import PyTree
-
-_loss_is_scaled = contextvars.ContextVar("loss_is_scaled", default=False)
-
-
-@contextlib.contextmanager
-def loss_scaled(scaled: bool) -> Iterator[None]:
-    """Tells the models that are traced within whether the loop scales its loss, and so needs no floor."""
-    token = _loss_is_scaled.set(scaled)
-    try:
-        yield
-    finally:
-        _loss_is_scaled.reset(token)
-
-
-def floor_is_needed() -> bool:
-    return not _loss_is_scaled.get()
 
 
 def with_gradient_floor(function: Callable[..., PyTree], *arguments: PyTree, looped: bool = False) -> PyTree:

@@ -12,6 +12,14 @@ from jaxtyping import Bool, Float, Int
 BASE = 65536.0
 
 
+class Tokens(NamedTuple):
+    """Where the tokens of a call stand. A flag is None if the caller gave none."""
+
+    positions: Int[Array, "*rows T"]
+    mask: Bool[Array, "*rows T"] | None  # false on padding
+    reset: Bool[Array, "*rows T"] | None  # true where a document starts
+
+
 class Timeline(NamedTuple):
     """Each token's place within one call."""
 
@@ -65,8 +73,21 @@ def make_rotation(positions: Int[Array, "..."], frequencies: Float[Array, " N"])
 
 def rope(x: Float[Array, "... N"], rotation: Rotation) -> Float[Array, "... N"]:
     """Turns each pair of neurons."""
-    quarter_turn = jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
-    return x * rotation.cos + quarter_turn * rotation.sin
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 1)])  # swapping neighbours in any other way takes copies
+    partner = jnp.where(jnp.arange(x.shape[-1]) % 2 == 0, -padded[..., 2:], padded[..., :-2])
+    return x * rotation.cos + partner * rotation.sin
+
+
+@jax.custom_vjp
+def tuned_rope(x: Float[Array, "... N"], rotation: Rotation) -> Float[Array, "... N"]:
+    """The same, with the turn back as its gradient."""
+    return rope(x, rotation)
+
+
+tuned_rope.defvjp(
+    lambda x, rotation: (rope(x, rotation), rotation),
+    lambda rotation, g: (rope(g, Rotation(rotation.cos, -rotation.sin)), None),
+)
 
 
 def pope(x: Float[Array, "... N"], rotation: Rotation) -> Float[Array, "... 2*N"]:
@@ -86,9 +107,11 @@ class Scheme(NamedTuple):
     def rotation(self, positions: Int[Array, "..."], frequencies: Float[Array, " N"]) -> Rotation | None:
         return None if self.rotate is None else make_rotation(positions, frequencies)
 
-    def keys(self, x: Float[Array, "... N"], rotation: Rotation | None) -> Float[Array, "... K"]:
+    def keys(self, x: Float[Array, "... N"], rotation: Rotation | None, tuned: bool = False) -> Float[Array, "... K"]:
         """R_t x_t."""
-        return x if self.rotate is None or rotation is None else self.rotate(x, rotation)
+        if self.rotate is None or rotation is None:
+            return x
+        return (tuned_rope if tuned and self.rotate is rope else self.rotate)(x, rotation)
 
 
 SchemeName = Literal["rope", "alibi", "rope_alibi", "pope"]

@@ -1,7 +1,7 @@
 """What a parameter is to the optimizer and to the mesh, said where the parameter is made.
 
-Flax's own metadata would wrap the arrays, and users index `variables` directly. So roles are kept
-beside the tree: `declared_by` traces an init function and collects them.
+Flax's own metadata would wrap the arrays, and users index `variables` directly. A collection would be lost by a task
+whose `init` keeps only "params", and Muon with it. So `declared_by` traces an init function, and collects the roles.
 """
 
 import contextvars
@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from bdh.errors import Error
-from bdh.layer.types import NEURON_AXIS
+from bdh.layer.context import NEURON_AXIS
 
 Role = Literal["matrix", "default", "no_decay", "frozen"]
 Initializer = Callable[[Array, tuple[int, ...]], Array]
@@ -31,11 +31,8 @@ class Declaration(NamedTuple):
         return PartitionSpec() if self.neuron_axis is None else PartitionSpec(*[None] * self.neuron_axis, NEURON_AXIS)
 
 
-MATRICES = {
-    "encoder": Declaration("matrix", neuron_axis=2),
-    "encoder_v": Declaration("matrix", neuron_axis=2),
-    "decoder": Declaration("matrix", neuron_axis=1),
-}
+# Of each of the stock layer's arrays that has an entry for each neuron, the axis that counts those.
+NEURON_AXES = {"encoder": 2, "encoder_v": 2, "decoder": 1, "logits": 1, "frequencies": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +64,11 @@ def declare(module: nn.Module, name: str, init: Initializer, shape: Sequence[int
     if (declarations := _collecting.get()) is not None:
         declarations.found[(*module.path, name), tuple(shape)] = declaration
     return module.param(name, init, tuple(shape))
+
+
+def matrix(module: nn.Module, name: str, init: Initializer, shape: Sequence[int]) -> Array:
+    """One of the block's three."""
+    return declare(module, name, init, shape, Declaration("matrix", NEURON_AXES[name]))
 
 
 def param(module: nn.Module, name: str, init: Initializer, shape: Sequence[int], *, role: Role) -> Array:

@@ -1,17 +1,19 @@
 """From files, presets, variables and dicts to one checked config."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from bdh.config import files, in_effect, to_dict
 from bdh.config.layers import Layer, Source, flatten, nest, report_unused, resolve
 from bdh.config.options import as_mapping, walk
 from bdh.errors import Error
-from bdh.runs import burn_dragon_language, burn_dragon_vision
+from bdh.runs import burn_dragon, burn_dragon_vision
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import KINDS, Kind, kind_named
 from bdh.runtime.config import RuntimeConfig, environment_layer
@@ -40,11 +42,11 @@ def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
         >>> config.dataset.type, config.training.max_iters
         ('shakespeare', 200)
     """
-    values = to_dict(stated(sources, trust_code=trust_code))
-    locked = ConfigDict(values, type_safe=False).lock()  # types are checked again when it is used
-    locked.task.unlock()
-    if "model" in locked:
-        locked.model.memory_options.unlock()
+    config = stated(sources, trust_code=trust_code)
+    locked = ConfigDict(to_dict(config), type_safe=False).lock()  # types are checked again when it is used
+    for key, field, _ in walk(type(config)):
+        if field.default == {}:
+            locked[key].unlock()
     return locked
 
 
@@ -67,15 +69,15 @@ def stated(
         raise Error(f"this is a {name} config, but the command is for {kind_name}; use bdh train")
     kind = kind_named(name)
 
-    [base] = _read(files.presets_folder() / kind.presets / "base.py", "")
-    if given and given[0].layer == base.layer:  # else it would undo what training.init_from brings
-        del given[0]
+    base, *_ = general = [each for preset in kind.general for each in files.read(files.presets_folder() / preset)]
+    below = list(itertools.takewhile(lambda source: source.layer in [each.layer for each in general], given))
+    del given[: len(below)]
     if name == "vision":
         given = burn_dragon_vision.translated(given)
     given.insert(max((index + 1 for index, source in enumerate(given) if source.origin), default=0), _environment())
-    layers = [*(own or _inherited(kind, given)), *given, Source("", {"kind": name})]
+    layers = [*below, *(own or _inherited(kind, given)), *given, Source("", {"kind": name})]
     config = _resolve(kind, [base, *layers], trust_code, resumed)
-    _report_unused(config, base, layers)
+    _report_unused(config, base, [each for each in layers if each.layer != base.layer])
     return config
 
 
@@ -92,9 +94,7 @@ def stored(folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = Fa
 def runtime_of(sources: Sequence[Any]) -> RuntimeConfig:
     """The `runtime` table of BDH_* variables and these sources alone, as a command on a stored run has it."""
     layers = [_environment(), *(each for source in sources for each in _read(source, ""))]
-    tables = [
-        (origin, burn_dragon_language.translate(origin, layer, "model").get("runtime")) for origin, layer, _ in layers
-    ]
+    tables = [(origin, burn_dragon.translate(origin, layer, "model").get("runtime")) for origin, layer, _ in layers]
     return resolve(RunConfig, [Source(origin, {"runtime": table or {}}) for origin, table in tables]).runtime
 
 
@@ -156,13 +156,13 @@ def _resolve(kind: Kind, sources: Sequence[Source], trust_code: bool, resumed: R
     layers, replaced = [], set[str]()
     theirs = stored_code.named(resumed.stored_config()) if resumed and resumed.has_checkpoint() else {}
     for origin, layer, run in reversed(sources):
-        layer = burn_dragon_language.translate(origin, layer, kind.model_table)
+        layer = burn_dragon.translate(origin, layer, kind.model_table)
         for key, text in stored_code.named(layer).items():
             table, name = key.split(".")
             if key in replaced:
                 del layer[table][name]
             elif run:
-                layer[table][name] = stored_code.load(run, key, text, trust_code)
+                layer[table][name] = stored_code.load(epath.Path(run), key, text, trust_code)
             elif resumed and theirs.get(key) == text and stored_code.is_gone(text):
                 layer[table][name] = stored_code.load(resumed.path, key, text, trust_code)
         replaced |= flatten(layer).keys()

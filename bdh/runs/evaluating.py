@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from bdh.config.options import unused_keys
 from bdh.errors import Error
 from bdh.language.data import open_rows
 from bdh.language.task import NextTokenTask
-from bdh.runs import configs
+from bdh.layer.edits import Edit, with_edit
+from bdh.runs import configs, loading
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import kind_named
 from bdh.runtime import process
@@ -21,7 +23,7 @@ from bdh.training import checkpoints, run
 from bdh.training.checkpoints import Which
 from bdh.training.config import RunConfig
 from bdh.training.events import Record
-from bdh.training.run_folder import CUSTOM, IMPORTED, PathLike, RunFolder
+from bdh.training.run_folder import CUSTOM, IMPORTED, RunFolder
 from bdh.training.task import Task
 from bdh.training.trainer import Trainer
 from bdh.vision.probes import probe_metrics
@@ -56,20 +58,22 @@ def _check_data(folder: RunFolder, config: RunConfig, task: Task) -> None:
 
 
 def evaluate(
-    workdir: PathLike,
+    workdir: Any,
     step: Which = "latest",
     sources: Sequence[Any] = (),
     baselines: bool = False,
     *,
+    edit: Edit | None = None,
     trust_code: bool = False,
 ) -> Record:
     """Measures a run on its whole validation split, or on other data.
 
     Args:
-        workdir: whatever `load` takes.
+        workdir: whatever `load` takes; or a model from it, with the weights that it has now.
         step: "latest", "best", or the step of a checkpoint.
         sources: a list of further layers for the run's config, as `load_config` takes them.
         baselines: for a vision run, whether to also probe each rollout length, the pixels, and an untrained model.
+        edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
         trust_code: lets it run the code that is stored with the run.
 
     Returns:
@@ -79,7 +83,13 @@ def evaluate(
         >>> evaluate("run", sources=[{"training.block_size": 32}])["loss"] > 0
         True
     """
-    folder, which = open_model(workdir), step
+    if isinstance(workdir, str | os.PathLike):
+        folder, loaded = open_model(workdir), None
+    else:
+        (folder, trust_code, _, _), variables = loading.origin_of(workdir)
+        loaded = variables, workdir.step
+        if step not in ("latest", workdir.step):
+            raise Error(f"this model is from step {workdir.step}; give the step to bdh.load")
     if not isinstance(sources, list | tuple):
         raise Error(f"sources must be a list of configs, not a {type(sources).__name__}")
     if folder.identity().task == CUSTOM:
@@ -87,7 +97,7 @@ def evaluate(
     config = configs.stored(folder, sources, trust_code)
     devices = process.start(config.runtime, together=True)
     with process.placed(config.runtime, devices):
-        variables, step = checkpoints.load_variables(folder.checkpoints, which)
+        variables, step = loaded or checkpoints.load_variables(folder.checkpoints, step)
         kind = kind_named(config.kind)
         task = kind.make_task(config, folder)
         _check_data(folder, config, task)
@@ -95,7 +105,7 @@ def evaluate(
         fitted = checkpoints.fit_variables(variables, trainer.abstract_state.variables, folder.path)
         if len(jax.tree.leaves(fitted)) != len(jax.tree.leaves(trainer.abstract_state.variables)):
             raise Error(f"{folder.path} lacks weights that this config needs; evaluate it with its own model options")
-        record = run.evaluate(trainer, fitted, step)
+        record = run.evaluate(trainer, fitted, step, with_edit(fitted, edit).get("edits"))
         if isinstance(task, VisionTask):
-            record |= probe_metrics(task, kind.open(config, folder, variables, step), baselines)
+            record |= probe_metrics(task, kind.open(config, folder, with_edit(variables, edit), step), baselines)
         return record

@@ -15,7 +15,9 @@ from bdh.language.config import LanguageConfig
 from bdh.language.official import from_official, to_official
 from bdh.language.text.corpus import vocabulary_path
 from bdh.language.weight_files import read_weights, write_weights
+from bdh.layer import stock
 from bdh.runs import configs, exports, loading
+from bdh.runs.saving import unused_folder
 from bdh.runtime import process
 from bdh.runtime.files import replacing
 from bdh.training import checkpoints
@@ -26,13 +28,6 @@ from bdh.training.task import Variables
 logger = logging.getLogger(__name__)
 
 _FROM_WEIGHTS = ("vocab_size", "n_layer", "n_embd", "n_head", "mlp_internal_dim_multiplier")
-
-
-def unused_folder(workdir: PathLike) -> RunFolder:
-    folder = RunFolder(workdir)
-    if folder.has_checkpoint():
-        raise Error(f"{folder.path} already holds a run; choose a new --workdir")
-    return folder
 
 
 def write_run(folder: RunFolder, config: LanguageConfig, variables: Variables, tokenizer: tokenizers.Tokenizer) -> None:
@@ -66,7 +61,7 @@ def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sourc
                 raise Error(f"the config sets model.{key}, but these weights make it {getattr(model.config, key)}")
         if config.model.type != "bdh":
             raise Error(f"the config sets {config.model.stated('type')}, but these weights are BDH's")
-        config.model.refuse("official weights")
+        stock.refuse(config.model, "official weights")
         write_run(folder, config, variables, stored or _configured_tokenizer(config, path))
     return folder
 
@@ -93,9 +88,10 @@ def export_weights(
     if format not in ("official", "native"):
         raise Error(f"--format must be official or native, not {format!r}")
     folder = exports.open_model(workdir)
+    folder.identity()
     with replacing(path) as draft:
         if format == "native":
-            exports.write(folder, which, draft)
+            exports.write(folder, *checkpoints.load_variables(folder.checkpoints, which), draft)
         else:
             _write_official(folder, which, draft, trust_code)
     return path

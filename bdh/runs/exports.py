@@ -20,26 +20,27 @@ from bdh.runtime.cache import cache_entry, cache_folder, digest, stamp
 from bdh.runtime.download import hub_errors, hub_file
 from bdh.runtime.files import is_remote, write_atomically
 from bdh.training import checkpoints, stored_code
-from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
+from bdh.training.task import Variables
 
 _KEY = "bdh"  # in the header
 _FILES = re.compile(r"(config|vocab|classes)\.json|code/\w+/[^/\\:]+\.(py|pickle)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.safetensors))?")
 
 
-def write(folder: RunFolder, which: Which, path: Path) -> None:
-    """It copies the run's code, and runs none."""
-    identity, (variables, step) = folder.identity(), checkpoints.load_variables(folder.checkpoints, which)
+def model_files(folder: RunFolder) -> dict[str, bytes]:
+    """All that a model needs of its run beside the weights. The code is copied, and not run."""
     found = [
         *(folder.path / f"{name}.json" for name in ("config", "vocab", "classes")),
         *stored_code.copies(folder.path),
     ]
     names = {each.relative_to(folder.path).as_posix(): each for each in found if each.exists()}
-    files = {
-        name: base64.b64encode(each.read_bytes()).decode() for name, each in names.items() if _FILES.fullmatch(name)
-    }
-    notes = {"format_version": checkpoints.FORMAT_VERSION, "task": identity.task, "step": step, "files": files}
+    return {name: each.read_bytes() for name, each in names.items() if _FILES.fullmatch(name)}
+
+
+def write(folder: RunFolder, variables: Variables, step: int, path: Path) -> None:
+    files = {name: base64.b64encode(content).decode() for name, content in model_files(folder).items()}
+    notes = {"format_version": checkpoints.FORMAT_VERSION, "task": folder.identity().task, "step": step, "files": files}
     flat = {name: np.array(leaf, order="C") for name, leaf in traverse_util.flatten_dict(variables, sep="|").items()}
     write_atomically(path, safetensors.numpy.save(flat, {_KEY: json.dumps(notes)}))
 

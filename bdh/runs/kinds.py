@@ -26,7 +26,8 @@ from bdh.vision.trained import VisionModel
 @dataclasses.dataclass(frozen=True)
 class Kind:
     schema: type[RunConfig]
-    presets: str  # the folder under configs/ that has its presets and its base.py
+    presets: str  # the folder under configs/ that has its presets
+    general: tuple[str, ...]  # the base, and other presets for no particular model, which training.init_from outranks
     model_table: str
     make_task: Callable[[Any, RunFolder | None], Task]  # given the run whose weights it will meet, if any
     open: Callable[[Any, RunFolder, Variables, int], Any]
@@ -61,8 +62,10 @@ def _open_vision(config: VisionConfig, folder: RunFolder, variables: Variables, 
 
 
 KINDS = {
-    "language": Kind(LanguageConfig, "", "model", _language_task, _open_language),
-    "vision": Kind(VisionConfig, "vision", "vision", _vision_task, _open_vision),
+    "language": Kind(LanguageConfig, "", ("base.py",), "model", _language_task, _open_language),
+    "vision": Kind(
+        VisionConfig, "vision", ("vision/base.py", "vision/classify.py"), "vision", _vision_task, _open_vision
+    ),
 }
 
 

@@ -2,8 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
+from bdh.config.layers import flatten
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
 from bdh.language.trained import LanguageModel
@@ -25,6 +29,13 @@ class Saved:
     step: int
 
 
+class Origin(NamedTuple):
+    folder: RunFolder
+    trust_code: bool
+    heads: Variables | None  # of a vision model, whose `variables` are the encoder's alone
+    shapes: Variables
+
+
 def load(workdir: PathLike, step: Which = "latest", *, trust_code: bool = False) -> Any:
     """Opens a run, which may still be training. It changes none of the process's settings.
 
@@ -32,7 +43,7 @@ def load(workdir: PathLike, step: Which = "latest", *, trust_code: bool = False)
         workdir: the run folder; or a file from `bdh export --format=native`, or a Hugging Face repository that
             holds one, as "owner/name" or "hf://owner/name/file.safetensors".
         step: "latest", "best", or the step of a checkpoint.
-        trust_code: lets it run the code of a memory rule, activation or model that is stored with the run.
+        trust_code: lets it run the code of a block, memory rule, activation or model that is stored with the run.
             Without it, such a run raises `bdh.Error`.
 
     Returns:
@@ -62,4 +73,25 @@ def _open(folder: RunFolder, which: Which, sources: Sequence[Any], trust_code: b
         variables, step = checkpoints.load_variables(folder.checkpoints, which)
         if folder.identity().task == CUSTOM:
             return Saved(variables, step)
-        return kind_named(config.kind).open(config, folder, variables, step)
+        model = kind_named(config.kind).open(config, folder, variables, step)
+    inside = config.kind == "vision"
+    others = {name: {part: own[part] for part in own if part != "encoder"} for name, own in variables.items()}
+    model._origin = Origin(folder, trust_code, others if inside else None, jax.tree.map(np.shape, variables))
+    return model
+
+
+def origin_of(model: Any) -> tuple[Origin, Variables]:
+    """Where a loaded model is from, and all of its run's variables as the model now has them."""
+    if not isinstance(origin := getattr(model, "_origin", None), Origin):
+        raise Error(f"this needs a language or vision model from bdh.load, not a {type(model).__name__}")
+    variables = model.variables
+    if origin.heads is not None:
+        variables = {
+            name: own | ({"encoder": variables[name]} if name in variables else {})
+            for name, own in origin.heads.items()
+        }
+    given, needed = flatten(jax.tree.map(np.shape, variables)), flatten(origin.shapes)
+    for name in sorted(given.keys() | needed.keys()):
+        if given.get(name) != needed.get(name):
+            raise Error(f"the model's {name} has the shape {given.get(name)}, but its config needs {needed.get(name)}")
+    return origin, variables

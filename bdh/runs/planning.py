@@ -109,7 +109,8 @@ def plan(config: RunConfig, device: str | None = None) -> Plan:
     if device is not None and chip is None:
         raise Error(f"--device must be one of {', '.join(chips.CHIPS)}, not {device!r}")
     devices = process.start(dataclasses.replace(config.runtime, backend="cpu") if chip else config.runtime)
-    with chips.imagining(chip), process.placed(config.runtime, devices):
+    config = config.for_chip(chip) if chip else config
+    with process.placed(config.runtime, devices):
         task = stand_in_task(config)
         if chip:
             mesh = config.runtime.mesh
@@ -119,7 +120,7 @@ def plan(config: RunConfig, device: str | None = None) -> Plan:
         else:
             trainer = Trainer(task, config, devices)
             name = describe_mesh(trainer.mesh)
-        footprint = trainer.footprint(trainer.split.micro_batches)
+        footprint = trainer.sizing.footprint(trainer.split.micro_batches)
         state_bytes, work_bytes = footprint.state_bytes, footprint.work_bytes
         if not chip:
             with jax.set_mesh(trainer.mesh):
@@ -136,7 +137,7 @@ def plan(config: RunConfig, device: str | None = None) -> Plan:
             micro_batches=trainer.split.micro_batches,
             state_bytes=state_bytes,
             work_bytes=work_bytes,
-            available_bytes=chips.current_chip().memory,
+            available_bytes=trainer.sizing.chip.memory,
             compiled=chip is None,
-            advice=trainer.memory_advice(),
+            advice=trainer.sizing.advice(),
         )

@@ -13,6 +13,7 @@ from bdh.language.tokenizers import TokenizerConfig
 from bdh.runs import configs
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import kind_named
+from bdh.runs.warm_start import inherited_variables
 from bdh.runtime import process
 from bdh.training import checkpoints, run, stored_code
 from bdh.training.config import RunConfig
@@ -93,7 +94,12 @@ def train_as_stated(
         trainer = Trainer(task, options, devices, stored_names=stored_names)
         identity = Identity(name, task.fingerprint(), trainer.total_steps, subclass=subclass)
         detail = "float32 weights" if custom else options.summary()
-        return run.train(trainer, stated, folder, identity, detail, sinks, history)
+        trainer.sizing.check_state_fits()
+        inherited = None
+        if not (folder and folder.has_checkpoint()):
+            task._check_before_training()
+            inherited = inherited_variables(trainer)
+        return run.train(trainer, stated, folder, identity, detail, sinks, history, inherited)
 
 
 def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:

@@ -3,13 +3,11 @@
 Those reports come at any later time, from threads and from the garbage collector, so these filters stay for good.
 """
 
-import contextlib
 import functools
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
 
 _FROM_TENSORSTORE = re.compile("tensorstore|OCDBT|zarr")
 
@@ -20,20 +18,11 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and _FROM_TENSORSTORE.search(str(record.exc_info[1])))
 
 
-@contextlib.contextmanager
-def dropped() -> Iterator[None]:
+@functools.cache
+def install() -> None:
+    """Also for the other arrays' reads, which after a failure end on an event loop that Orbax has closed."""
     for name in ("asyncio", "absl"):
         logging.getLogger(name).addFilter(_is_news)
-    try:
-        yield
-    except Exception:
-        _drop_late_results()
-        raise
-
-
-@functools.cache
-def _drop_late_results() -> None:
-    """After a failure, the other arrays' reads end on an event loop that Orbax has closed."""
     before = sys.unraisablehook
 
     def hook(report: "sys.UnraisableHookArgs") -> None:

@@ -1,6 +1,7 @@
 """Arranging devices in a mesh with a data axis and a neuron axis."""
 
 import math
+import os
 
 import jax
 import numpy as np
@@ -12,6 +13,16 @@ from bdh.runtime.config import MeshConfig
 _MAX_CPU_DEVICES = 8
 _MAX_COPIED_PARAMETERS = 8_000_000  # beyond this, products fill all cores anyway, and copies only cost memory
 _cores_as_devices = False  # whether we, not the user, cut the CPU into devices
+
+
+def make_cores_devices() -> None:
+    """Before JAX starts. XLA spreads only large products over cores, and one device a core also spreads the rest."""
+    global _cores_as_devices
+    chosen = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
+    if not chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        jax.config.update("jax_num_cpu_devices", min(cores, _MAX_CPU_DEVICES))
+        _cores_as_devices = True
 
 
 def check_mesh(config: MeshConfig, rows: int, neuron_groups: int) -> None:

@@ -1,4 +1,4 @@
-"""Where a run computes: the platform, its memory, the compile cache and the device mesh."""
+"""The settings of the whole process. `start` makes them all, and the commands and `bdh.train` call it."""
 
 import contextlib
 import ctypes
@@ -12,12 +12,9 @@ from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
 from bdh.errors import Error, first_line
-from bdh.runtime import hosts
+from bdh.runtime import hosts, log_filters, mesh
 from bdh.runtime.cache import cache_folder
 from bdh.runtime.config import RuntimeConfig
-from bdh.runtime.mesh import (
-    _MAX_CPU_DEVICES,
-)
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +28,7 @@ def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
     """
     backend = config.backend.lower()
     asked = jax.config.jax_platforms  # type: ignore[attr-defined]
+    log_filters.install()
     if xla_bridge.backends_are_initialized():
         _report_late_settings(config)
     else:
@@ -79,20 +77,13 @@ def _cache_programs(backend: str) -> None:
 
 
 def _prepare(config: RuntimeConfig) -> None:
-    global _cores_as_devices
     if config.memory == "exclusive":
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     else:
         _pool_host_memory()
     if config.deterministic:
         _add_xla_flag("xla_gpu_deterministic_ops", "true")
-    # XLA spreads only large products over cores. One device a core also spreads the small ones and
-    # everything between them.
-    chosen = jax.config.jax_num_cpu_devices > 0  # type: ignore[attr-defined]
-    if not chosen and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        jax.config.update("jax_num_cpu_devices", min(cores, _MAX_CPU_DEVICES))
-        _cores_as_devices = True
+    mesh.make_cores_devices()
     # By default XLA kills the process when one CPU device waits 40 s for another, as on a busy machine.
     _add_xla_flag("xla_cpu_collective_call_terminate_timeout_seconds", "86400")
     _add_xla_flag("xla_cpu_collective_call_warn_stuck_timeout_seconds", "600")

@@ -25,7 +25,7 @@ from jaxtyping import PyTree
 from orbax.checkpoint import v1 as ocp
 
 from bdh.errors import Error, first_line
-from bdh.runtime import hosts, log_filters
+from bdh.runtime import hosts
 from bdh.runtime.buckets import entries, flush_logs, forget_listings
 from bdh.runtime.files import is_remote, write_atomically
 from bdh.training.loss_scaling import LossScale
@@ -131,7 +131,7 @@ def _load_alone(path: epath.Path, wanted: _Items) -> _Items:
     context = ocp.Context()
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
-    with context, log_filters.dropped():
+    with context:
         return ocp.load_checkpointables(path, wanted)
 
 
@@ -202,8 +202,7 @@ def _start_saving(folder: epath.Path, items: _Items, progress: Progress) -> ocp.
 @contextlib.contextmanager
 def _reporting_failure(folder: epath.Path) -> Iterator[None]:
     try:
-        with log_filters.dropped():
-            yield
+        yield
     except Exception as error:
         raise Error(
             f"cannot write a checkpoint to {folder}: {first_line(error)}\n"

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Self
 
 import jax.numpy as jnp
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, option, table
 from bdh.config.options import up_to
+from bdh.config.values import Name
 from bdh.errors import Error
-from bdh.layer.numerics import product_dtype
+from bdh.layer.chips import Chip, product_dtype
 from bdh.runtime.config import RuntimeConfig
 from bdh.training.optimizer import OptimizerConfig
 
@@ -25,6 +27,9 @@ class TrainingConfig(Options):
     grad_accum_steps: int = option(1, "Micro-batches that batch_size is split into, at least.", POSITIVE)
     init_from: str | None = option(
         None, "A run folder, an exported file or a hub repository whose weights start this run.", free=True
+    )
+    freeze: tuple[Name, ...] = option(
+        (), "Parameters or modules that do not train, by their paths, such as embed or layer/encoder*."
     )
     log_frequency: int = option(50, "Steps between train lines in metrics.jsonl.", POSITIVE, free=True)
     eval_frequency: int = option(500, "Steps between validations; 0 leaves only the last.", NON_NEGATIVE, free=True)
@@ -67,6 +72,15 @@ class RunConfig(Options):
     def product_dtype(self) -> jnp.dtype:
         """Of the model's products, on the present device."""
         return product_dtype("auto")
+
+    @property
+    def chip(self) -> Chip | None:
+        """The one that `for_chip` was given."""
+        return None
+
+    def for_chip(self, chip: Chip) -> Self:
+        """The config with all that depends on the device settled for one that need not be here."""
+        return self
 
     def unused(self) -> Iterator[Unused]:
         if self.training.epochs:

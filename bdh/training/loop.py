@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import time
@@ -16,6 +17,7 @@ from bdh.runtime import hosts
 from bdh.training import batches
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.events import Artifacts, EpochEnd, Event, Item
+from bdh.training.placement import own_rows
 from bdh.training.processors import BackgroundProcessor, Processor
 from bdh.training.profiling import Profiler
 from bdh.training.signals import Stopped, StopRequest
@@ -36,7 +38,9 @@ def validation_events(
     examples = trainer.task.valid_data()
     if examples is None or not len(examples):
         return
-    chosen = batches.valid_batches(examples, trainer.config.training.batch_size, most, trainer.own_rows)
+    chosen = batches.valid_batches(
+        examples, trainer.config.training.batch_size, most, functools.partial(own_rows, trainer.mesh)
+    )
     epoch = max(step - 1, 0) // trainer.steps_per_epoch + 1
     in_flight: collections.deque[Metrics] = collections.deque()
     with batches.reading(chosen) as source:
@@ -77,7 +81,9 @@ class Loop:
         if not (self._done() or progress.validating):
             stream = trainer.task.train_stream(trainer.config.seed, size)
             steps = range(progress.step, trainer.total_steps)
-            with batches.reading(batches.train_batches(stream, size, steps, trainer.own_rows)) as source:
+            with batches.reading(
+                batches.train_batches(stream, size, steps, functools.partial(own_rows, trainer.mesh))
+            ) as source:
                 timed = self._timed(source)
                 while group := list(itertools.islice(timed, self._steps_to_dispatch())):
                     with self.profiler.around(progress.step, len(group), self._await_steps):

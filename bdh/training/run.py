@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from etils import epath
+from jaxtyping import PyTree
 
 from bdh.config import to_dict
 from bdh.errors import Error
-from bdh.runs.warm_start import inherited_variables
 from bdh.runtime import hosts
 from bdh.runtime.mesh import describe_mesh
 from bdh.training import checkpoints, provenance
@@ -67,19 +67,19 @@ def train(
     detail: str,
     sinks: Sequence[Sink],
     history: bool,
+    inherited: Variables | None,
 ) -> Run:
     """Starts or resumes a run. Without `history`, the result has each split's last line.
 
-    `stated` is the config as it was set, which the folder keeps. `detail` joins the first log line.
+    `stated` is the config as it was set, which the folder keeps. `detail` joins the first log line. A new run
+    starts from the `inherited` arrays.
     """
     config, task, options = trainer.config, trainer.task, trainer.config.training
     # All that can refuse a new run comes before its folder is made.
-    trainer.check_size()
     if options.wandb_project:
         wandb.library()
-    inherited = None if folder and folder.has_checkpoint() else inherited_variables(trainer)
     home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))
-    with contextlib.ExitStack() as claim, trainer.explaining_memory():
+    with contextlib.ExitStack() as claim, trainer.sizing.explaining_memory():
 
         def admit() -> None:
             claim.enter_context(home.claimed())
@@ -106,7 +106,7 @@ def train(
         stopwatch = Stopwatch()
         everyone = [*_standard_sinks(home, trainer, progress.step, stopwatch), *sinks] if hosts.is_leader() else []
         processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
-        description = f"{describe_mesh(trainer.mesh)}, {detail}, {trainer.parameter_count:,} parameters"
+        description = f"{describe_mesh(trainer.mesh)}, {detail}, {trainer.count_parameters()}"
         start = Start(f"{description}; run folder {home.path}", progress.step, trainer.total_steps, task.unit)
         profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, trainer.total_steps)
         state = _supervise(trainer, state, progress, checkpointer, processor, profiler, stopwatch, start)
@@ -200,16 +200,16 @@ def _notice_stretch(trainer: Trainer, folder: RunFolder) -> None:
         logger.warning("The run grows from %d to %d steps, which stretches the schedule", before, trainer.total_steps)
 
 
-def evaluate(trainer: Trainer, variables: Variables, step: int) -> Record:
+def evaluate(trainer: Trainer, variables: Variables, step: int, edits: PyTree = None) -> Record:
     """The task's metrics over its whole validation split."""
     processor = Processor([ProgressSink(Stopwatch())] if hosts.is_leader() else [], summarize=trainer.task.summarize)
     processor.emit(Start(describe_mesh(trainer.mesh), step, step, trainer.task.unit))
     try:
-        with trainer.explaining_memory():
+        with trainer.sizing.explaining_memory():
             placed = jax.device_put(
                 variables, jax.tree.map(lambda leaf: leaf.sharding, trainer.abstract_state.variables)
             )
-            for event in validation_events(trainer, placed, "eval", step, None):
+            for event in validation_events(trainer, placed | ({"edits": edits} if edits else {}), "eval", step, None):
                 processor.emit(event)
     finally:
         processor.emit(End(step, "finished"))

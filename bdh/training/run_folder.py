@@ -109,20 +109,22 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return self.path.is_dir() and bool(checkpoints.saved_steps(self.checkpoints))
 
-    def check(self, config: RunConfig) -> None:
-        """Refuses a folder that is not a run, or is another config's run. Changes nothing."""
+    def check_place(self) -> None:
+        """Refuses a folder that is neither empty nor a run. Changes nothing."""
         checkpoints.check_path(self.checkpoints)
-        if not self.path.exists():
-            return
-        if not self.path.is_dir():
+        if self.path.exists() and not self.path.is_dir():
             raise Error(f"the workdir {self.path} is a file; name a folder")
-        if not (self.path / "run.json").exists():
-            if not all(is_stray(entry.name) for entry in entries(self.path)):
-                raise Error(f"{self.path} has files but is not a run folder; choose a new or empty --workdir")
-            return
-        identity = self.identity()
+        if (self.path / "run.json").exists():
+            self.identity()
+        elif self.path.exists() and not all(is_stray(entry.name) for entry in entries(self.path)):
+            raise Error(f"{self.path} has files but is not a run folder; choose a new or empty --workdir")
+
+    def check(self, config: RunConfig) -> None:
+        """Also refuses another config's run."""
+        self.check_place()
         if not self.has_checkpoint():
             return
+        identity = self.identity()
         if identity.data == IMPORTED:
             raise self._refusal("it holds imported or merged weights, and no optimizer state", resumable=False)
         stored = self.stored_config()
@@ -180,9 +182,13 @@ class RunFolder:
                 raise Error(f"{self.path} is in use by another run; stop it, or choose another --workdir") from None
             yield
 
-    def describe(self, config: RunConfig, identity: Identity, files: Mapping[str, str]) -> None:
-        """Writes what says how the run was made. run.json comes first: it marks the folder as ours."""
+    def identify(self, identity: Identity) -> None:
+        """This comes first: run.json marks the folder as ours."""
         write_atomically(self.path / "run.json", json.dumps(dataclasses.asdict(identity), indent=2) + "\n")
+
+    def describe(self, config: RunConfig, identity: Identity, files: Mapping[str, str]) -> None:
+        """Writes what says how the run was made."""
+        self.identify(identity)
         write_atomically(self.path / "config.json", json.dumps(to_dict(config), indent=2) + "\n")
         contents: dict[str, str | bytes] = {**files, **stored_code.files(config)}
         for name, content in contents.items():

@@ -1,6 +1,6 @@
 """One optimizer step and one validation step, as pure functions of a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Int, PyTree
 
 from bdh.errors import Error
-from bdh.layer.gradient_floor import loss_scaled
+from bdh.training.freezing import held
 from bdh.training.loss_scaling import LossScale
 from bdh.training.task import Context, Outputs, Task, Variables
 
@@ -97,7 +97,7 @@ def _merge(parts: Metrics) -> Metrics:
 
 
 def _gradients(
-    task: Task, state: TrainState, frozen: Variables, batch: PyTree, key: Array, split: Split
+    task: Task, state: TrainState, frozen: Variables, batch: PyTree, key: Array, split: Split, freeze: Sequence[str]
 ) -> tuple[PyTree, Metrics, PyTree, Variables]:
     """The gradient of the batch's mean loss, its metrics, the next carry and the untrained variables."""
     others: Variables = {name: value for name, value in state.variables.items() if name != "params"}
@@ -107,8 +107,7 @@ def _gradients(
     def loss(params: PyTree, others: Variables, piece: PyTree, carry: PyTree) -> tuple[Array, PyTree]:
         batch, rows = piece
         context = Context(step=state.step, key=key, train=True, rows=rows, carry=carry)
-        with loss_scaled(state.loss_scale is not None):
-            metrics, outputs = _call(task, {**frozen, **others, "params": params}, batch, context)
+        metrics, outputs = _call(task, {**frozen, **others, "params": held(freeze, params)}, batch, context)
         return scale * metrics["loss"], (metrics, outputs.carry, {**others, **outputs.updates})
 
     differentiate = jax.grad(loss, has_aux=True)
@@ -146,9 +145,11 @@ def train_step(
     tx: optax.GradientTransformation,
     rate: optax.Schedule,
     split: Split,
+    freeze: Sequence[str] = (),
 ) -> tuple[TrainState, Metrics]:
     """Consumes a batch. Anything non-finite leaves weights and optimizer as they were, and resets the carry."""
-    grads, metrics, carry, others = _gradients(task, state, frozen, batch, _key(seed, _TRAIN, state.step), split)
+    key = _key(seed, _TRAIN, state.step)
+    grads, metrics, carry, others = _gradients(task, state, frozen, batch, key, split, freeze)
     updates, optimizer = tx.update(grads, state.optimizer, state.params)
     variables = {**others, "params": optax.apply_updates(state.params, updates)}
 

@@ -19,7 +19,8 @@ from bdh.runtime.cache import digest
 
 T = TypeVar("T", bound=Options)
 
-KEYS = ("model.memory", "model.activation", "model.type", "vision.activation")  # the options that may name code
+# The options that may name code
+KEYS = ("model.type", "model.block", "model.memory", "model.activation", "vision.block", "vision.activation")
 
 
 def _own_parts(config: Options) -> dict[str, code.Code]:
@@ -40,9 +41,9 @@ def with_references(config: T) -> T:
         table, name = key.split(".")
         options = dataclasses.replace(getattr(config, table), **{name: capture(given, key)})
         try:
-            json.dumps(getattr(options, "memory_options", None))
+            json.dumps(getattr(options, f"{name}_options", None))
         except TypeError as error:
-            raise Error(f"{table}.memory_options must hold what config.json can: {error}") from error
+            raise Error(f"{key}_options must hold what config.json can: {error}") from error
         config = dataclasses.replace(config, **{table: options})  # type: ignore[type-var]
     return config
 

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 
 import grain
@@ -12,11 +13,15 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int, Key, PyTree
 
+from bdh.errors import Error
 from bdh.layer import roles
+from bdh.layer.losses import added_losses
 from bdh.training.optimizer import path_names
 
 Variables = Mapping[str, PyTree]
 Artifact = str | np.ndarray
+
+_FIXED = ("params", "constants", "teacher", "edits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +79,21 @@ class Outputs:
     count: Array | int | None = None
     carry: PyTree = None
     updates: Variables = dataclasses.field(default_factory=dict)
+
+
+def with_added_losses(outputs: Outputs, changed: Variables) -> Outputs:
+    """With the losses that blocks have added in the loss and among the metrics, and the other `changed` collections."""
+    added = added_losses(changed)
+    if taken := added.keys() & {*outputs.metrics, "epoch", "grad_norm", "learning_rate", "skipped", "streak", "bytes"}:
+        raise Error(f"add_loss needs another name than {min(taken)}, which the log has already")
+    updates = {name: each for name, each in changed.items() if name not in ("losses", "intermediates")}
+    loss = functools.reduce(operator.add, added.values(), outputs.loss)
+    return dataclasses.replace(outputs, loss=loss, metrics={**outputs.metrics, **added}, updates=updates)
+
+
+def changing(variables: Variables, context: Context) -> list[str]:
+    """The collections that a step may change in a model of ours."""
+    return ["losses", *(name for name in variables if name not in _FIXED)] if context.train else []
 
 
 class Task(abc.ABC):
@@ -249,6 +269,9 @@ class Task(abc.ABC):
     def _transferable(self, stored: Variables, wanted: Variables, classes: Sequence[str]) -> Variables | None:
         """What suits this model of `training.init_from`, which has those classes. None means all, or an error."""
         return None
+
+    def _check_before_training(self) -> None:  # noqa: B027
+        """Refuses a new run whose results could not be right."""
 
     def _has_artifacts(self, final: bool) -> bool:
         return getattr(self.artifacts, "__func__", None) is not Task.artifacts

@@ -1,45 +1,32 @@
 """A task's steps, compiled for a mesh."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from bdh.errors import Error, first_line
+from bdh.errors import Error
 from bdh.layer.chips import chip_of
-from bdh.migration import migrate_labels
+from bdh.migration import migrate_role
 from bdh.runtime.config import MeshConfig
 from bdh.runtime.mesh import check_mesh, make_mesh
 from bdh.training import costs, optimizer, step
 from bdh.training.batches import Share
 from bdh.training.config import MOST_STEPS, RunConfig
+from bdh.training.freezing import frozen_among
+from bdh.training.placement import batch_sharding, place
+from bdh.training.sizing import Sizing, size_in_bytes
 from bdh.training.step import Metrics, Split, TrainState
 from bdh.training.task import Task, Variables
 
-_MEMORY_SHARE = 0.8  # of an accelerator's, that the estimate may fill; the rest is for its error
-_PACKING = 1.15  # XLA's work space over the estimated live arrays, as typical of the presets on GPUs
 _SMALL_MODEL, _SMALL_BATCH = 4_000_000, 1 << 20  # parameters and bytes, below which the host may be the slower
 _STEPS_A_DISPATCH = 10
-
-
-class Footprint(NamedTuple):
-    """Of one step, estimated. The bytes are one device's, and the FLOPs those of one device's rows."""
-
-    flops: int
-    state_bytes: int
-    work_bytes: int
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 class Trainer:
@@ -71,8 +58,10 @@ class Trainer:
             raise Error(f"training.epochs gives {self.total_steps:,} steps, and the limit is {MOST_STEPS:,}")
 
         self.rate = optimizer.make_schedule(config.optimizer, self.total_steps, task.width)
-        self._tx = optimizer.chain(
-            config.optimizer, self.rate, lambda params: migrate_labels(task.optimizer_labels(params), stored_names)
+        self._stored_names = stored_names
+        self._tx = optimizer.chain(config.optimizer, self.rate, self._labels)
+        self._one_step = functools.partial(
+            step.train_step, task=task, tx=self._tx, rate=self.rate, freeze=training.freeze
         )
 
         initial = self._initializer(training.batch_size)
@@ -81,11 +70,8 @@ class Trainer:
         rows = training.batch_size // training.grad_accum_steps
         wanted = MeshConfig() if absent_mesh else config.runtime.mesh
         self.mesh = make_mesh(devices, wanted, rows, task.neuron_groups, self.parameter_count)
-        self._axes: Mapping[str, int] = self.mesh.shape
         if absent_mesh:
             check_mesh(absent_mesh, rows, task.neuron_groups)
-            self._axes = vars(absent_mesh)
-        self._chip = chip_of(self.mesh.local_devices[0])
         shardings = jax.tree.map_with_path(self._sharding, shapes)
         self.abstract_state: TrainState = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes, shardings
@@ -95,9 +81,12 @@ class Trainer:
         self._initial = jax.jit(initial, out_shardings=shardings)
         self._valid = jax.jit(functools.partial(step.valid_step, task=task), static_argnames="split")
 
-        self._most_rows = self._rows_at_once()
-        self.split = self._split(training.batch_size)
-        one_step = functools.partial(step.train_step, task=task, tx=self._tx, rate=self.rate, split=self.split)
+        axes, device = vars(absent_mesh) if absent_mesh else self.mesh.shape, self.mesh.local_devices[0]
+        self.sizing = Sizing(
+            task, training, axes, device, config.chip or chip_of(device), self.abstract_state, self._trace
+        )
+        self.split = self.sizing.split(training.batch_size)
+        one_step = functools.partial(self._one_step, split=self.split)
         compiled = functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, whole))
         self.step, self._steps = compiled(one_step), compiled(functools.partial(step.train_steps, one_step))
         self.steps_per_dispatch = config.runtime.steps_per_dispatch or self._automatic_steps()
@@ -111,48 +100,27 @@ class Trainer:
         fits = all(size % self.mesh.shape.get(axis, 1) == 0 for size, axis in zip(leaf.shape, spec, strict=False))
         return NamedSharding(self.mesh, spec if fits else PartitionSpec())
 
-    def _devices_for(self, rows: int) -> int:
-        """Validation's last batch may not divide; every device then takes all of it."""
-        return self._axes["data"] if rows % self._axes["data"] == 0 else 1
+    def _labels(self, params: PyTree) -> PyTree:
+        def label(path: jax.tree_util.KeyPath, role: str, is_frozen: bool) -> str:
+            return "frozen" if is_frozen else migrate_role(role, optimizer.path_names(path), self._stored_names)
 
-    def _rows_at_once(self) -> int:
-        """On one device: what the config and the task allow, and for a task of ours, what fits in memory."""
-        training = self.config.training
-        own = training.batch_size // self._axes["data"]
-        most = min(own // training.grad_accum_steps, self.task.micro_batch_rows(self.mesh.local_devices[0]) or own)
-        if self.task.spans_batch or not (self._chip.memory and self.task._fits_itself_to_memory):
-            return most
-        while True:
-            most = max(rows for rows in range(1, most + 1) if own % rows == 0)
-            needs = self.footprint(own // most)
-            room = _MEMORY_SHARE * self._chip.memory - needs.state_bytes
-            if most == 1 or needs.work_bytes <= room:
-                return most
-            most = max(1, int(most * room / needs.work_bytes))
+        roles = jax.tree.broadcast(self.task.optimizer_labels(params), params)
+        return jax.tree.map_with_path(label, roles, frozen_among(params, self.config.training.freeze))
 
-    def _split(self, rows: int) -> Split:
-        devices = self._devices_for(rows)
-        own, most = rows // devices, rows if self.task.spans_batch else self._most_rows
-        return Split(devices, next(count for count in range(1, own + 1) if own % count == 0 and own // count <= most))
-
-    def footprint(self, micro_batches: int) -> Footprint:
-        """From the step traced for one device's rows. The neuron axis is taken to divide all of its memory."""
-        rows, split = self.config.training.batch_size // self._axes["data"], Split(1, micro_batches)
-        one_step = functools.partial(step.train_step, task=self.task, tx=self._tx, rate=self.rate, split=split)
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            frozen = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), self.frozen)
-            arguments = (
-                jax.eval_shape(self._initializer(rows), self.seed),
-                frozen,
-                self._abstract_batch(rows),
-                self.seed,
-            )
-            cost = costs.cost_of(jax.make_jaxpr(one_step)(*arguments).jaxpr)
-        return Footprint(
-            cost.flops,
-            _bytes(arguments) // self._axes["neuron"],
-            int(_PACKING * cost.work_bytes) // self._axes["neuron"],
+    def count_parameters(self) -> str:
+        params = self.abstract_state.params
+        sizes = jax.tree.map(lambda role, part: (role != "frozen") * part.size, self._labels(params), params)
+        trained = sum(jax.tree.leaves(sizes))
+        return f"{self.parameter_count:,} parameters" + f", of which {trained:,} train" * (
+            trained < self.parameter_count
         )
+
+    def _trace(self, rows: int, micro_batches: int) -> ClosedJaxpr:
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            state = jax.eval_shape(self._initializer(rows), self.seed)
+            frozen = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), self.frozen)
+            one_step = functools.partial(self._one_step, split=Split(1, micro_batches))
+            return jax.make_jaxpr(one_step)(state, frozen, self._abstract_batch(rows), self.seed)
 
     def step_costs(self) -> dict[str, int]:
         """What a step consumes, and its FLOPs on all devices. The first step then finds its trace made."""
@@ -162,42 +130,13 @@ class Trainer:
         return {**({"tokens": rows * length} if length else {"examples": rows}), "flops": flops}
 
     def _automatic_steps(self) -> int:
-        if self._chip.platform == "cpu" or self.parameter_count > _SMALL_MODEL or not self.config.runtime.jit:
+        if self.sizing.chip.platform == "cpu" or self.parameter_count > _SMALL_MODEL or not self.config.runtime.jit:
             return 1
-        return _STEPS_A_DISPATCH if _bytes(self._abstract_batch(self.config.training.batch_size)) <= _SMALL_BATCH else 1
-
-    def _batch_sharding(self, rows: int, *leading: None) -> NamedSharding:
-        return NamedSharding(
-            self.mesh, PartitionSpec(*leading, "data") if self._devices_for(rows) > 1 else PartitionSpec()
+        return (
+            _STEPS_A_DISPATCH
+            if size_in_bytes(self._abstract_batch(self.config.training.batch_size)) <= _SMALL_BATCH
+            else 1
         )
-
-    def own_rows(self, rows: int) -> range:
-        """The rows of a batch that lie on this process's devices."""
-        places = self._batch_sharding(rows).addressable_devices_indices_map((rows,)).values()
-        spans = [range(rows)[place[0]] for place in places if place]
-        return range(min(span.start for span in spans), max(span.stop for span in spans))
-
-    def place(self, share: Share, *leading: None) -> PyTree:
-        """`leading` stands for the axes before the rows."""
-        sharding, axis = self._batch_sharding(share.rows, *leading), len(leading)
-        if not self.mesh.is_multi_process:
-            return jax.device_put(share.arrays, sharding)
-
-        def spread(own: np.ndarray) -> jax.Array:
-            shape = (*own.shape[:axis], share.rows, *own.shape[axis + 1 :])
-            return jax.make_array_from_process_local_data(sharding, own, shape)
-
-        return jax.tree.map(spread, share.arrays)
-
-    def check_size(self) -> None:
-        """A CPU would swap, or be killed, where an accelerator reports that its memory is full."""
-        if self._chip.platform == "cpu" and hasattr(os, "sysconf"):
-            needed = _bytes(self.abstract_state) / jax.process_count()
-            if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-                raise Error(
-                    f"out of memory ({self.parameter_count:,} parameters and their training state need "
-                    f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f})\n{self.memory_advice()}"
-                )
 
     def initial_state(self) -> TrainState:
         with jax.set_mesh(self.mesh):
@@ -206,7 +145,7 @@ class Trainer:
     def train(self, state: TrainState, batch: Share) -> tuple[TrainState, Metrics]:
         """Queues one step. It takes over the buffers of `state`."""
         with jax.set_mesh(self.mesh):
-            return self.step(state, self.frozen, self.place(batch), self.seed)
+            return self.step(state, self.frozen, place(self.mesh, batch), self.seed)
 
     def dispatch(self, state: TrainState, batches: Sequence[Share]) -> tuple[TrainState, list[Mapping[str, PyTree]]]:
         """Queues up to `steps_per_dispatch` steps at once, and gives each one's metrics."""
@@ -218,7 +157,7 @@ class Trainer:
         stacked = Share(jax.tree.map(lambda *each: np.stack(each), *padded), batches[0].rows)
         with jax.set_mesh(self.mesh):
             state, metrics = self._steps(
-                state, self.frozen, self.place(stacked, None), self.seed, np.int32(len(batches))
+                state, self.frozen, place(self.mesh, stacked, None), self.seed, np.int32(len(batches))
             )
         return state, [_StepMetrics(metrics, index) for index in range(len(batches))]
 
@@ -231,36 +170,15 @@ class Trainer:
     def abstract_arguments(self) -> tuple[PyTree, ...]:
         """What `step` takes, as shapes, for lowering it without allocating."""
         rows = self.config.training.batch_size
-        return self.abstract_state, self.frozen, self._abstract_batch(rows, self._batch_sharding(rows)), self.seed
+        return self.abstract_state, self.frozen, self._abstract_batch(rows, batch_sharding(self.mesh, rows)), self.seed
 
     def validate(self, variables: Variables, batch: Share, at_step: int, index: int) -> Metrics:
-        split = self._split(batch.rows)
+        split = self.sizing.split(batch.rows)
         with jax.set_mesh(self.mesh):
             everything = {**self.frozen, **variables}
             return self._valid(
-                everything, self.place(batch), np.int32(at_step), np.int32(index), self.seed, split=split
+                everything, place(self.mesh, batch), np.int32(at_step), np.int32(index), self.seed, split=split
             )
-
-    def memory_advice(self) -> str:
-        """Names only the options that would lower this run's memory."""
-        training, task = self.config.training, self.task
-        divisible = not task.spans_batch and training.batch_size // self.split.devices > self.split.micro_batches
-        smaller = ["training.batch_size"] * (divisible or task.spans_batch or self.abstract_state.carry is not None)
-        cures = [f"raise training.grad_accum_steps above {self.split.micro_batches}"] * divisible
-        cures += [f"lower {' or '.join([*smaller, *task._size_options] or ['the size of the model'])}"]
-        cures += ["spread the neurons over more devices with runtime.mesh.neuron"] * (task.neuron_groups > 1)
-        return f"To need less, {', or '.join(cures)}."
-
-    @contextlib.contextmanager
-    def explaining_memory(self) -> Iterator[None]:
-        """Turns running out of memory into an `Error` that says which keys to change."""
-        try:
-            yield
-        except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-            text = str(error).lower()
-            if not (isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text):
-                raise
-            raise Error(f"out of memory ({first_line(error)})\n{self.memory_advice()}") from error
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ import safetensors.numpy
 from jax import Array
 
 from bdh.errors import Error, first_line
-from bdh.layer.numerics import einsum, product_dtype
-from bdh.layer.types import DType
+from bdh.layer.chips import DType, product_dtype
+from bdh.layer.products import einsum
 from bdh.runtime.download import model_file
 from bdh.vision.encoder import Features
 from bdh.vision.stem import Dense, patchify

@@ -1,6 +1,7 @@
 """The vision encoder: patches, then the language model's layer again and again, looking both ways."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -15,13 +16,14 @@ from jaxtyping import PyTree
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Code, Options, Unused, option, same_option
 from bdh.config.options import fields
 from bdh.errors import Error
-from bdh.layer import dropout
-from bdh.layer.chips import current_chip
-from bdh.layer.config import ActivationName, BidirectionalOptions, LayerOptions
+from bdh.layer import dropout, stock
+from bdh.layer.chips import Chip, DType, current_chip
+from bdh.layer.config import ActivationName, BidirectionalConfig, LayerConfig
+from bdh.layer.context import DATA_AXIS
 from bdh.layer.kernels import layer_norm
-from bdh.layer.layer import BDHLayer
+from bdh.layer.own_parts import check_own_parts
 from bdh.layer.planning import activation_bytes
-from bdh.layer.types import DATA_AXIS, DType
+from bdh.layer.stack import BDHLayer
 from bdh.vision import stem
 from bdh.vision.locality import LocalBias
 from bdh.vision.stem import Dense
@@ -45,30 +47,36 @@ class EncoderConfig(Options):
     pos_encoding: Literal["learned2d", "sine_cosine2d", "none"] = option("learned2d", "How a patch knows its place.")
     embed_dim: int = option(256, "The width d.", POSITIVE)
     steps: int = option(2, "Rounds of the layer.", POSITIVE)
-    n_head: int = same_option(LayerOptions, "n_head")
-    mlp_internal_dim_multiplier: int = same_option(LayerOptions, "mlp_internal_dim_multiplier", default=4)
+    n_head: int = same_option(LayerConfig, "n_head")
+    mlp_internal_dim_multiplier: int = same_option(LayerConfig, "mlp_internal_dim_multiplier", default=4)
     share_weights: bool = option(True, "All rounds use one layer, or else each has its own.", only=_BDH)
     attention_mode: Literal["row_l1", "softmax"] = option(
         "row_l1", "row_l1 is linear in the number of patches, if no head is local.", only=_BDH
     )
+    block: Code | None = same_option(LayerConfig, "block", only=_BDH)
+    block_options: dict[str, object] = same_option(LayerConfig, "block_options", only=_BDH)
     local_heads: int = option(0, "Heads that attend around a learned offset from each patch.", NON_NEGATIVE)
-    dropout: float = same_option(LayerOptions, "dropout", help="Dropout in the layer and the projection head.")
-    relu_threshold: float = same_option(LayerOptions, "relu_threshold", only=_BDH)
-    activation: ActivationName | Code = same_option(LayerOptions, "activation", only=_BDH)
-    top_k: int | None = same_option(LayerOptions, "top_k", only=_BDH)
+    dropout: float = same_option(LayerConfig, "dropout", help="Dropout in the layer and the projection head.")
+    relu_threshold: float = same_option(LayerConfig, "relu_threshold", only=_BDH)
+    activation: ActivationName | Code = same_option(LayerConfig, "activation", only=_BDH)
+    top_k: int | None = same_option(LayerConfig, "top_k", only=_BDH)
     use_cls_token: bool = option(False, "The summary is a token of its own, or else the mean of the patches.")
     projection_hidden_dim: int = option(512, "The projection head's hidden width.", POSITIVE)
     projection_dim: int = option(384, "Its output width; in distillation, the teacher's.", POSITIVE)
     projection_batch_norm: bool = option(False, "Batch norm on its hidden layer.")
-    fused_kernels: bool = same_option(LayerOptions, "fused_kernels", only=_BDH)
-    dtype: DType = same_option(LayerOptions, "dtype")
+    fused_kernels: bool = same_option(LayerConfig, "fused_kernels", only=_BDH)
+    dtype: DType = same_option(LayerConfig, "dtype")
+    chip: Chip | None = None  # these two as in `LayerConfig`
+    loss_scaled: bool = False
 
     def unused(self) -> Iterator[Unused]:
         if self.activation != "top_k":
             yield "top_k", "vision.activation is not top_k"
+        if self.block is None:
+            yield "block_options", "there is no vision.block"
 
     def validate(self) -> None:
-        self.layer_options()
+        check_own_parts(self.layer_options())
         if self.local_heads > self.n_head:
             raise Error(f"vision.local_heads ({self.local_heads}) must not exceed vision.n_head ({self.n_head})")
         if self.type == "vit" and self.embed_dim % self.n_head:
@@ -86,17 +94,17 @@ class EncoderConfig(Options):
         return math.ceil(self.image_size / self.patch_size)
 
     def layer_arguments(self) -> dict[str, PyTree]:
-        shared = {name: getattr(self, name) for name in fields(EncoderConfig).keys() & fields(LayerOptions).keys()}
-        return {"n_embd": self.embed_dim, **shared}
+        shared = {name: getattr(self, name) for name in fields(EncoderConfig).keys() & fields(LayerConfig).keys()}
+        return {"n_embd": self.embed_dim, "chip": self.chip, "loss_scaled": self.loss_scaled, **shared}
 
-    def layer_options(self) -> LayerOptions:
-        return _VisionLayerOptions(**self.layer_arguments())
+    def layer_options(self) -> LayerConfig:
+        return _VisionLayerConfig(**self.layer_arguments(), attention=self.attention_mode)
 
     def layer(self, rounds: int = 1) -> BDHLayer:
-        return BDHLayer(**self.layer_arguments() | {"n_layer": rounds}, attention=self.attention_mode)
+        return BDHLayer(**self.layer_arguments(), n_layer=rounds, attention=self.attention_mode)
 
 
-class _VisionLayerOptions(BidirectionalOptions):
+class _VisionLayerConfig(BidirectionalConfig):
     prefix = EncoderConfig.prefix
 
 
@@ -183,30 +191,36 @@ class Encoder(nn.Module):
         return [bias(height, width, others) if self.config.local_heads else None for bias in self.locality]
 
     def _roll_out(self, first: Array, mode: Mode, biases: list[Array | None]) -> Array:
-        def step(layer: BDHLayer | TransformerBlock, v: Array, bias: Array | None) -> Array:
-            return layer(v, train=mode.train, rows=mode.rows, bias=bias)[0]
+        def step(round: Array | int, layer: BDHLayer | TransformerBlock, v: Array, bias: Array | None) -> Array:
+            place = {"inputs": first, "first_round": round} if isinstance(layer, BDHLayer) else {}
+            return layer(v, train=mode.train, rows=mode.rows, bias=bias, **place)[0]  # type: ignore[arg-type]
 
         v, rollout = first, mode.rollout
-        if mode.train and mode.whole_batch and self._too_large_to_keep(v, rollout.backprop or rollout.most):
-            step = nn.remat(step)  # type: ignore[assignment]
+        recompute = mode.train and mode.whole_batch and self._too_large_to_keep(v, rollout.backprop or rollout.most)
         for left in range(rollout.most, 0, -1):  # a short rollout skips the early steps
             if left == rollout.backprop and left < rollout.most:
                 # The gradient jumps over the steps before this one, so the patch embedding still learns.
                 v = stop_gradient(v) + (first - stop_gradient(first))
             index = 0 if self.config.recurrent else rollout.most - left
             layer = self.layer if self.config.recurrent else self.layers[index]
+            own = functools.partial(step, (rollout.most if rollout.least == rollout.most else rollout.steps) - left)
+            own = nn.remat(own) if recompute else own
             if left <= rollout.least:
-                v = step(layer, v, biases[index])
+                v = own(layer, v, biases[index])
+            elif not stock.has_stock_block(
+                self.config.layer_options()
+            ):  # both branches of a cond would have to add the same losses
+                v = jnp.where(left <= rollout.steps, own(layer, v, biases[index]), v)
             else:
-                v = nn.cond(left <= rollout.steps, step, lambda _, v, bias: v, layer, v, biases[index])
+                v = nn.cond(left <= rollout.steps, own, lambda _, v, bias: v, layer, v, biases[index])
         return v
 
     @nn.nowrap
     def _too_large_to_keep(self, v: Array, rounds: int) -> bool:
-        chip, (rows, tokens, _) = current_chip(), v.shape
+        chip, (rows, tokens, _) = self.config.chip or current_chip(), v.shape
         rows //= jax.sharding.get_abstract_mesh().shape.get(DATA_AXIS, 1)
         options = dataclasses.replace(self.config.layer_options(), n_layer=rounds)
-        return chip.memory is not None and rows * activation_bytes(options, chip, tokens) > _BATCH_SHARE * chip.memory
+        return chip.memory is not None and rows * activation_bytes(options, tokens) > _BATCH_SHARE * chip.memory
 
 
 class Projection(nn.Module):
@@ -224,6 +238,6 @@ class Projection(nn.Module):
         if mode.train and c.dropout:
             rows = jnp.arange(len(tokens)) if mode.rows is None else mode.rows
             places = jnp.arange(tokens.shape[1])[None]
-            noise = dropout.make_noise(self.make_rng("dropout"), rows, places, 1, c.projection_hidden_dim)
-            hidden *= dropout.keep_factor(noise.tokens[..., None], noise.neurons, c.dropout)
+            seeds = dropout.make_seeds(self.make_rng("dropout"), rows, places, 1, c.projection_hidden_dim)
+            hidden *= dropout.keep_factor(seeds.tokens[..., None], seeds.neurons, c.dropout)
         return Dense(c.projection_dim, c.dtype)(hidden)

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from bdh.layer import kernels
-from bdh.layer.numerics import product_dtype
+from bdh.layer.chips import DType, product_dtype
+from bdh.layer.products import product
 from bdh.layer.roles import Initializer, Role, param
-from bdh.layer.types import DType
 
 
 class Dense(nn.Module):
@@ -28,7 +28,7 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         inputs, dtype = x.shape[-1] * (9 if self.neighbours else 1), product_dtype(self.dtype)
         kernel = param(self, "kernel", self.kernel_init, (inputs, self.features), role=self.role)
-        flat = _convolve(x, kernel, dtype) if self.neighbours else kernels.product(x.reshape(-1, inputs), kernel, dtype)
+        flat = _convolve(x, kernel, dtype) if self.neighbours else product(x.reshape(-1, inputs), kernel, dtype)
         return (flat + self.param("bias", nn.initializers.zeros, (self.features,))).reshape(*x.shape[:-1], -1)
 
 
@@ -66,7 +66,7 @@ def _convolve(x: Array, kernel: Array, dtype: jnp.dtype) -> Array:
 
     Its gradients are matrix products too. On a CPU, those of XLA's own convolution are several times slower.
     """
-    return kernels.product(_neighbourhoods(x), kernel, dtype)
+    return product(_neighbourhoods(x), kernel, dtype)
 
 
 def _convolve_backward(dtype: jnp.dtype, kept: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
@@ -74,8 +74,8 @@ def _convolve_backward(dtype: jnp.dtype, kept: tuple[Array, Array], g: Array) ->
     x, kernel = kept
     around, depth = _neighbourhoods(g.reshape(*x.shape[:3], -1)), x.shape[-1]
     turned = kernel.reshape(9, depth, -1)[::-1].swapaxes(1, 2).reshape(-1, depth)
-    for_kernel = kernels.product(x.reshape(-1, depth), around, dtype, "aTb").reshape(depth, 9, -1)
-    for_x = kernels.product(around, turned, dtype).reshape(x.shape)
+    for_kernel = product(x.reshape(-1, depth), around, dtype, "aTb").reshape(depth, 9, -1)
+    for_x = product(around, turned, dtype).reshape(x.shape)
     return for_x.astype(x.dtype), for_kernel.swapaxes(0, 1)[::-1].reshape(kernel.shape)
 
 

@@ -1,6 +1,7 @@
 """What every vision objective shares: images, the rollout, the online probe and pictures."""
 
 import abc
+import dataclasses
 import functools
 import json
 import math
@@ -16,10 +17,10 @@ import optax
 from jax import Array
 from jaxtyping import PyTree
 
-from bdh.layer import sharding
+from bdh.layer import sharding, stock
 from bdh.layer.chips import chip_of
 from bdh.runtime.cache import digest
-from bdh.training.task import Artifact, Context, Outputs, Task, Variables
+from bdh.training.task import Artifact, Context, Outputs, Task, Variables, changing, with_added_losses
 from bdh.vision import augment, pictures
 from bdh.vision.config import VisionConfig
 from bdh.vision.data import sources
@@ -97,7 +98,8 @@ class VisionTask(Task):
     _size_options = ("vision.image_size", "vision.mlp_internal_dim_multiplier")
 
     def __init__(self, config: VisionConfig, train_framing: Framing | None = None) -> None:
-        self.config, encoder = config, config.vision
+        encoder = dataclasses.replace(config.vision, loss_scaled=True)
+        self.config = dataclasses.replace(config, vision=encoder)
         self.source = sources.locate(config.dataset, config.canvas.size)
         self.train_images = Images(self.source.train, train_framing or config.training_framing, config.dataset)
         self.valid_images = Images(self.source.val, config.validation_framing, config.dataset)
@@ -106,7 +108,7 @@ class VisionTask(Task):
         self.width = encoder.embed_dim
         self.neuron_groups = sharding.neuron_groups(encoder.layer_options()) if encoder.type == "bdh" else 1
         if (config.runtime.mesh.neuron or 1) > 1:
-            encoder.layer_options().refuse(sharding.NEURON_SHARDING, **sharding.SPLITS_BY_NEURON)
+            stock.refuse(encoder.layer_options(), sharding.NEURON_SHARDING, **sharding.SPLITS_BY_NEURON)
         self.spans_batch = self.spans_batch or encoder.projection_batch_norm
 
     @property
@@ -140,11 +142,11 @@ class VisionTask(Task):
             self.prepare(variables, batch, context),
             context,
             rngs={"dropout": stream(context, "dropout")},
-            mutable=["batch_stats"] if context.train else [],
+            mutable=changing(variables, context),
         )
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Outputs:
-        result, updates = self._apply(variables, batch, context)
+        result, changed = self._apply(variables, batch, context)
         loss, metrics = result.loss, result.metrics
         if self.probed and self.source.classes:
             probe = variables["params"]["probe"]
@@ -152,7 +154,7 @@ class VisionTask(Task):
             probe_loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
             loss += probe_loss - jax.lax.stop_gradient(probe_loss)  # trains the probe, and adds zero to the value
             metrics = {**metrics, "probe_accuracy": jnp.mean(logits.argmax(-1) == batch["label"])}
-        return Outputs(loss, metrics, carry=result.carry, updates=updates)
+        return with_added_losses(Outputs(loss, metrics, carry=result.carry), changed)
 
     def optimizer_labels(self, params: PyTree) -> PyTree:
         labels = super().optimizer_labels(params)
@@ -193,7 +195,8 @@ class VisionTask(Task):
         return examples.shuffle(seed=0)
 
     def micro_batch_rows(self, device: jax.Device) -> int | None:
-        return max(1, _CPU_TOKENS // self.config.vision.grid**2) if chip_of(device).platform == "cpu" else None
+        on_cpu = (self.config.chip or chip_of(device)).platform == "cpu"
+        return max(1, _CPU_TOKENS // self.config.vision.grid**2) if on_cpu else None
 
     def show(self, variables: Variables) -> Result:
         """The objective's result on a few fixed validation images."""

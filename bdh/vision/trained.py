@@ -43,7 +43,7 @@ class VisionModel:
         self.classes = list(classes) or numbered(len(self._readout["bias"]) if self._readout else 0)
         self._config, self.step, self.steps = config, step, config.most_steps
         self.model: Any = Encoder(config.vision)
-        self.variables = jax.device_put({"params": variables["params"]["encoder"]})
+        self.variables = jax.device_put({name: own["encoder"] for name, own in variables.items() if "encoder" in own})
 
     def embed(self, images: Any, *, steps: int | None = None, patches: bool = False) -> np.ndarray:
         """Turns images into feature vectors.
@@ -171,10 +171,12 @@ class VisionModel:
     def _encode(self) -> Any:
         return jax.jit(self._apply, static_argnums=2)
 
+    def _arguments(self, batch: Mapping[str, Array], steps: int) -> tuple[PyTree, ...]:
+        """Of a call of `model`."""
+        return normalize(batch["image"] / 255, self._config.augment), Mode(Rollout.of(steps))
+
     def _apply(self, variables: Variables, batch: Mapping[str, Array], steps: int) -> Features:
-        return self.model.apply(
-            variables, normalize(batch["image"] / 255, self._config.augment), Mode(Rollout.of(steps))
-        )
+        return self.model.apply(variables, *self._arguments(batch, steps))
 
     def _open(self, image: Any) -> Image.Image:
         if isinstance(image, str | os.PathLike):

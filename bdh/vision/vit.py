@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from bdh.layer import dropout, kernels
+from bdh.layer import dropout
+from bdh.layer.chips import DType, product_dtype
 from bdh.layer.kernels import layer_norm
-from bdh.layer.numerics import product_dtype
-from bdh.layer.types import DType
+from bdh.layer.products import product
 from bdh.vision.stem import Dense
 
 
@@ -28,13 +28,13 @@ class TransformerBlock(nn.Module):
         (batch, length, width), dtype = v.shape, product_dtype(self.dtype)
         projected = Dense(3 * width, self.dtype, name="qkv")(layer_norm(v)).reshape(batch, length, 3, self.heads, -1)
         query, key, value = jnp.unstack(projected.transpose(2, 0, 3, 1, 4))
-        scores = kernels.product(query, key, dtype, "abT") / query.shape[-1] ** 0.5
-        read = kernels.product(jax.nn.softmax(scores if bias is None else scores + bias), value, dtype)
+        scores = product(query, key, dtype, "abT") / query.shape[-1] ** 0.5
+        read = product(jax.nn.softmax(scores if bias is None else scores + bias), value, dtype)
         v += Dense(width, self.dtype, name="out")(read.swapaxes(1, 2).reshape(v.shape))
 
         hidden = jax.nn.gelu(Dense(self.hidden, self.dtype, name="up")(layer_norm(v)))
         if train and self.dropout:
             rows = jnp.arange(batch) if rows is None else rows
-            noise = dropout.make_noise(self.make_rng("dropout"), rows, jnp.arange(length)[None], 1, self.hidden)
-            hidden *= dropout.keep_factor(noise.tokens[..., None], noise.neurons, self.dropout)
+            seeds = dropout.make_seeds(self.make_rng("dropout"), rows, jnp.arange(length)[None], 1, self.hidden)
+            hidden *= dropout.keep_factor(seeds.tokens[..., None], seeds.neurons, self.dropout)
         return v + Dense(width, self.dtype, name="down")(hidden), None

@@ -89,22 +89,22 @@ class Compiled(NamedTuple):
 
 
 def compile_step(name: str, *sources: Any) -> Compiled:
-    config, chip = configs.compose(sources), chips.CHIPS[name]
+    chip = chips.CHIPS[name]
+    config = configs.compose(sources).for_chip(chip)
     there = jax.sharding.SingleDeviceSharding(absent_device(name))
-    with chips.imagining(chip):
-        program = Trainer(planning.stand_in_task(config), config, jax.devices()[:1], MeshConfig(data=1, neuron=1))
-        planned = program.footprint(program.split.micro_batches)
-        arguments = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=there), program.abstract_arguments()
-        )
-        lowered, dtype = jax.jit(program.step.__wrapped__, donate_argnums=0).lower(*arguments), config.product_dtype()
+    trainer = Trainer(planning.stand_in_task(config), config, jax.devices()[:1], MeshConfig(data=1, neuron=1))
+    planned = trainer.sizing.footprint(trainer.split.micro_batches)
+    arguments = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=there), trainer.abstract_arguments()
+    )
+    lowered, dtype = jax.jit(trainer.step.__wrapped__, donate_argnums=0).lower(*arguments), config.product_dtype()
     compiled = lowered.compile(_WITHOUT_AUTOTUNING if name in _GPUS else None)
     used = compiled.memory_analysis()
     memory = (
         used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
     )
     sizes = (traffic(compiled.as_text()), memory, planned.state_bytes + planned.work_bytes, chip.memory)
-    return Compiled(str(dtype), program.split.micro_batches, *(round(size / 1e9, 3) for size in sizes))
+    return Compiled(str(dtype), trainer.split.micro_batches, *(round(size / 1e9, 3) for size in sizes))
 
 
 if __name__ == "__main__":

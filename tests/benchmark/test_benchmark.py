@@ -34,7 +34,14 @@ def test_the_table_has_speeds_ratios_and_failures(capsys, monkeypatch):
 
 def test_ours_is_compared_with_the_faster_baseline_and_with_the_peak():
     flops = 6 * (4 * (3 * 256 * 1024 + 2 * 256 * 1024) + 256 * 256)
-    speeds = {"tuned": 300, "general": 250, "torch_eager": 200, "torch_compiled": 100, "matmul": 600 * flops}
+    speeds = {
+        "tuned": 300,
+        "autodiff": 250,
+        "highway": 240,
+        "torch_eager": 200,
+        "torch_compiled": 100,
+        "matmul": 600 * flops,
+    }
     answers = {name: [{"first_seconds": 1}, {"speed": speed, "peak_bytes": 2e9}] for name, speed in speeds.items()}
     rows = list(report._rows("small", [report.Contender(name, None, None, answers[name]) for name in speeds]))
     assert rows[0] == ["small", "tuned", "300 tokens/s", "1.50×", "50%", "2.00 GB", "1.0 s"]

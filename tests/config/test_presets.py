@@ -12,6 +12,7 @@ from bdh.config import to_dict
 from bdh.config.files import preset_names
 from bdh.config.layers import flatten
 from bdh.config.options import walk
+from bdh.layer import stock
 from bdh.runs import configs
 from bdh.runs.kinds import KINDS
 
@@ -112,7 +113,7 @@ def test_a_preset_reports_nothing_and_neither_does_its_whole_config(name, capsys
 
 @pytest.mark.parametrize("name", ["base", "official", "paper", "large", "small"])
 def test_the_baselines_have_the_papers_layer(name):
-    assert configs.compose([name]).model.departures() == []
+    assert stock.departures(configs.compose([name]).model) == []
 
 
 def test_the_base_keeps_its_decay_and_the_accelerators_presets_theirs():

@@ -16,6 +16,7 @@ import bdh
 from bdh.cli import main
 from bdh.config import code
 from bdh.config.capture import capture
+from bdh.layer import parts as parts_of
 from bdh.runs.configs import compose
 from bdh.runs.kinds import kind_named
 from bdh.training.trainer import Trainer
@@ -170,8 +171,8 @@ def test_what_cannot_serve_a_variant_names_it(run, capsys):
     for changes, name in [({"memory": "delta"}, "memory=delta"), ({"activation": "top_k"}, "activation=top_k")]:
         with pytest.raises(bdh.Error, match=f"neuron sharding .* cannot serve model.{name}"):
             bdh.train(tiny({"model": changes, "runtime.mesh.neuron": 2}), "sharded")
-    with pytest.raises(bdh.Error, match=r"model.type=transformer cannot serve model.decay=gated"):
-        tiny({"model": {"type": "transformer", "decay": "gated"}})
+    tiny({"model": {"type": "transformer", "decay": "gated"}})
+    assert "model.decay=gated is ignored: model.type is transformer" in capsys.readouterr().err
     with pytest.raises(bdh.Error, match=r"must be a subclass of bdh.BDH"):
         tiny({"model.type": rules.Decaying})
     assert sorted(path.name for path in Path().iterdir()) == ["run"]
@@ -239,7 +240,7 @@ def test_a_notebooks_class_is_stored_as_source_if_that_is_faithful(source, with_
     stored = capture(in_a_cell(source, with_lines)["Mine"], "model.memory")
     assert stored == stored_as
     Path(code.split(stored)[0]).write_bytes(stored.content)
-    use = f"print(bdh.BDHConfig(memory={stored_as!r}).make_memory().step(1, 0, 3.0, 0)[1])"
+    use = f"print(bdh.BDHConfig(memory={stored_as!r}).memory.value().step(1, 0, 3.0, 0)[1])"
     printed = subprocess.run([sys.executable, "-c", f"import bdh; {use}"], capture_output=True, text=True, check=True)
     assert float(printed.stdout) == expected
 
@@ -261,7 +262,7 @@ def test_objects_from_python_train_resume_and_load():
         bdh.train(config(parts(3), options), "run")
     assert bdh.train(config(parts(2), options), "run").state.step == 3
     loaded = bdh.load("run", trust_code=True).model.config
-    assert (loaded.make_memory().scale, loaded.make_activation()(-3.0)) == (0.5, 9)
+    assert (parts_of.make_memory(loaded).scale, parts_of.make_activation(loaded)(jnp.array(-3.0))) == (0.5, 9)
     pickled = Path("run/code/activation/lambda.pickle")
     pickled.write_bytes(b"2.7" + pickled.read_bytes()[len(code.PYTHON) :])
     with pytest.raises(bdh.Error, match=r"pickled by Python 2\.7"):
@@ -294,7 +295,7 @@ def test_an_edited_file_is_not_taken_for_the_one_that_was_compiled():
 def test_a_loaded_config_takes_a_rule_and_its_options_by_assignment():
     loaded = bdh.load_config()
     loaded.model.memory, loaded.model.memory_options.rate = rules.Decaying, 0.7
-    assert compose([loaded]).model.make_memory().rate == 0.7
+    assert parts_of.make_memory(compose([loaded]).model).rate == 0.7
 
 
 def test_a_module_that_trains_as_it_is_imported_is_not_run_again(monkeypatch):

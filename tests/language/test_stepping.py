@@ -5,7 +5,7 @@ import pytest
 
 import bdh
 from bdh.language.stepping import BURST, make_stepper
-from bdh.layer import decoding, sparse
+from bdh.layer.shortcuts import burst, sparse
 from tests.helpers import assert_close
 
 
@@ -20,8 +20,8 @@ from tests.helpers import assert_close
         ("pope", 1, True, "float32", 2),
     ],
 )
-def test_bursts_give_the_general_paths_logits_and_state(scheme, rows, skip, dtype, shifted, monkeypatch):
-    monkeypatch.setattr(decoding, "_SKIP_FROM", 0 if skip else 1 << 30)
+def test_bursts_give_a_plain_calls_logits_and_state(scheme, rows, skip, dtype, shifted, monkeypatch):
+    monkeypatch.setattr(burst, "_SKIP_FROM", 0 if skip else 1 << 30)
     monkeypatch.setattr(sparse, "_TILE", 5)
     shape = {"vocab_size": 11, "n_layer": 2, "n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 3}
     options = {**shape, "rotary_embedding": scheme, "relu_threshold": 0.01, "shifted_heads": shifted}

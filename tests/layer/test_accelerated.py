@@ -1,5 +1,6 @@
-"""The path for GPUs and TPUs, forced on the CPU, against the general path and the float64 recurrence."""
+"""The layer as it is traced for GPUs and TPUs, run on the CPU, against plain autodiff and the float64 recurrence."""
 
+import dataclasses
 import types
 
 import jax
@@ -8,8 +9,7 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.layer import chips, planning
-from bdh.layer.accelerated import AcceleratedPath
+from bdh.layer import chips
 from bdh.layer.positions import SCHEMES
 from tests.helpers import assert_close
 from tests.layer.test_equivalence import (
@@ -29,9 +29,7 @@ FLAGS = {"mask": np.random.default_rng(0).random((2, LENGTH)) < 0.8, "reset": np
 
 
 def accelerated(model, *arguments, chip=ROOMY, **options):
-    assert planning.choose_path(model.config, chip) is AcceleratedPath
-    with chips.imagining(chip):
-        return outputs_and_gradients(model, *arguments, **options)
+    return outputs_and_gradients(bdh.BDH(dataclasses.replace(model.config, chip=chip)), *arguments, **options)
 
 
 def without_padding(result):
@@ -41,10 +39,9 @@ def without_padding(result):
 
 @each_scheme
 def test_it_computes_the_recurrence_at_any_position(scheme):
-    (variables, tokens), model = inputs(scheme), make(scheme)
+    (variables, tokens), model = inputs(scheme), make(scheme, chip=ROOMY)
     late = model.initial_state(2)._replace(position=jnp.array([0, 2_000_000_000]))
-    with chips.imagining(ROOMY):
-        logits, state = jax.jit(model.apply)(variables, tokens, late)
+    logits, state = jax.jit(model.apply)(variables, tokens, late)
     assert_close((logits[0], state.rho[0]), reference(model.config, variables, tokens[0]))
     assert_close(logits[1], reference(model.config, variables, tokens[1])[0])
 
@@ -116,8 +113,8 @@ def test_bidirectional_attention(attention, tokens):
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(variables["params"], v)
 
     expected = result(fused_kernels=False)
-    with chips.imagining(ROOMY), jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "neuron"))):
-        assert_close(result(), expected)
+    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "neuron"))):
+        assert_close(result(chip=ROOMY), expected)
     assert max(relative_errors(result(dtype="float16"), expected)) < 0.05
 
 
@@ -166,12 +163,11 @@ def test_float16_gradients_survive_a_loop_without_loss_scaling(chip):
     variables, tokens = inputs("rope")
 
     def gradients(dtype):
-        return jax.jit(jax.grad(lambda v: 1e-9 * jnp.sin(make("rope", dtype=dtype).apply(v, tokens)[0]).sum()))(
-            variables
-        )
+        return jax.jit(
+            jax.grad(lambda v: 1e-9 * jnp.sin(make("rope", dtype=dtype, chip=chip).apply(v, tokens)[0]).sum())
+        )(variables)
 
-    with chips.imagining(chip):
-        half = gradients("float16")["params"]
+    half = gradients("float16")["params"]
     assert max(relative_errors(half, gradients("float32")["params"])) < 0.05
 
 

@@ -1,4 +1,4 @@
-"""One function, however it is evaluated: general, tuned, token by token, or in any split."""
+"""One function, however it is evaluated: by autodiff, tuned, token by token, or in any split."""
 
 import dataclasses
 import functools
@@ -11,14 +11,14 @@ import pytest
 
 import bdh
 from bdh.layer import planning
-from bdh.layer.stack import Plan
+from bdh.layer.context import Plan
 from tests.helpers import assert_close
 
 SCHEMES = ["rope", "alibi", "rope_alibi", "pope"]
 ROWS, LENGTH, VOCABULARY = 2, 23, 11
-PLANS = [(4, True, True), (8, True, False), (4, False, True)]
+PLANS = [(4, False, True), (8, False, False), (4, True, True)]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
-each_path = pytest.mark.parametrize("fused", [False, True], ids=["general", "tuned"])
+each_path = pytest.mark.parametrize("fused", [False, True], ids=["autodiff", "tuned"])
 
 
 def make(scheme, **changes):
@@ -75,7 +75,7 @@ def reference(config, variables, tokens):
 
 @each_scheme
 @each_path
-def test_both_paths_compute_the_recurrence(scheme, fused):
+def test_the_model_computes_the_recurrence(scheme, fused):
     model = make(scheme, fused_kernels=fused)
     for seed in range(3):
         variables, tokens = inputs(scheme, seed)
@@ -126,10 +126,8 @@ def test_every_evaluation_gives_the_general_values_and_gradients(scheme, way):
 
 @pytest.mark.thorough
 @each_scheme
-@pytest.mark.parametrize(
-    "plan", [Plan(chunk=chunk, batched=batched, recompute=recompute) for chunk, batched, recompute in PLANS]
-)
-def test_the_tuned_paths_other_plans_are_the_same_function(scheme, plan, monkeypatch):
+@pytest.mark.parametrize("plan", [Plan(*fields) for fields in PLANS])
+def test_other_plans_are_the_same_function(scheme, plan, monkeypatch):
     monkeypatch.setattr(planning, "make_plan", lambda *_: plan)
     assert_close(outputs_and_gradients(make(scheme), *inputs(scheme)), general_result(scheme))
 
@@ -228,7 +226,7 @@ def test_bfloat16_products_keep_float32_results_nearby(fused):
 
 
 @pytest.mark.thorough
-def test_the_tuned_path_needs_memory_linear_in_the_length():
+def test_training_needs_memory_linear_in_the_length():
     model = bdh.BDH(dataclasses.replace(make("rope").config, block_size=None, n_layer=1))
     variables, _ = inputs("rope")
 

@@ -10,7 +10,7 @@ from tests.helpers import assert_close
 
 def test_dropout_bits_are_unbiased_and_uncorrelated():
     def bits(key, layer):
-        noise = dropout.make_noise(jax.random.key(key), jnp.arange(8), jnp.tile(jnp.arange(128), (8, 1)), 2, 256)
+        noise = dropout.make_seeds(jax.random.key(key), jnp.arange(8), jnp.tile(jnp.arange(128), (8, 1)), 2, 256)
         noise = dropout.for_layer(noise, layer)
         return np.asarray(dropout.keep_factor(noise.tokens[..., None, None], noise.neurons, 0.25))
 

@@ -10,7 +10,8 @@ import pytest
 
 import bdh
 from bdh.layer import planning
-from bdh.layer.stack import Plan
+from bdh.layer.chips import Chip
+from bdh.layer.context import Plan
 from tests.helpers import assert_close
 from tests.numpy_bdh import layer_norm, rope_matrix
 
@@ -129,13 +130,13 @@ def general_results(name):
 
 
 @each_variant
-def test_the_fast_path_has_the_general_paths_gradients(name):
+def test_the_hand_written_gradients_are_autodiffs(name):
     assert_close(results(make(name), variables_of(name)), general_results(name), 3e-4)
 
 
 @pytest.mark.parametrize(("name", "fused"), [("delta learned", False), ("delta learned", True), ("shifted", True)])
 def test_layers_and_heads_may_loop_and_recompute(name, fused, monkeypatch):
-    monkeypatch.setattr(planning, "make_plan", lambda *_: Plan(chunk=32, batched=not fused, recompute=True))
+    monkeypatch.setattr(planning, "make_plan", lambda *_: Plan(chunk=32, for_cpu=fused, recompute=True))
     assert_close(results(make(name, fused_kernels=fused), variables_of(name)), general_results(name), 3e-4)
 
 
@@ -159,6 +160,17 @@ def test_every_chunk_agrees_with_its_step(memory, decay):
 @pytest.mark.parametrize("memory", ["hebbian", "delta"])
 def test_with_shifted_keys_too(memory):
     bdh.testing.check_memory(memory, shifted_heads=1, rotary_embedding="rope_alibi", length=7)
+
+
+@pytest.mark.parametrize("options", [{"window": 3, "shifted_heads": 1, "rotary_embedding": "rope_alibi"}, {}])
+def test_softmax_too(options):
+    bdh.testing.check_memory("softmax", length=7, **options)
+
+
+@pytest.mark.parametrize("name", ["delta learned", "gated", "all shifted"])
+def test_an_accelerator_cuts_the_work_otherwise_to_the_same_result(name):
+    chip = Chip("some", "gpu", "float32", 10**10)
+    assert_close(results(make(name, chip=chip), variables_of(name)), general_results(name), 3e-4)
 
 
 def test_the_span_of_memory_gives_slopes_at_any_head_count():

@@ -2,6 +2,7 @@
 
 import signal
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from bdh.cli import main
 from bdh.layer import chips
 from bdh.runs import planning
 from bdh.runs.configs import compose
+from bdh.runs.training import train_as_stated
 from bdh.runtime import hosts
 from bdh.training import costs, loss_scaling
 from tests.helpers import TINY, TINY_VISION, assert_close, assert_identical, tiny
@@ -42,12 +44,16 @@ def test_the_loss_scale_backs_off_grows_and_resumes_to_the_bit(monkeypatch):
     assert_identical(bdh.train(config, "broken").state, unbroken.state)
 
 
+def train_for(chip, config):
+    return train_as_stated(compose([config]).for_chip(chip), None, history=True)
+
+
 def test_a_run_moves_between_devices_with_and_without_loss_scaling():
     def train(steps):
         return bdh.train(tiny({"training": {"max_iters": steps, "eval_frequency": 0}}), "run").state
 
     assert train(1).loss_scale is None
-    with chips.imagining(chips.CHIPS["t4"]):
+    with mock.patch.object(chips, "chip_of", lambda _: chips.CHIPS["t4"]):
         assert train(3).loss_scale.factor in (2**15, 2**14, 2**13)
     assert (train(4).step, train(4).loss_scale) == (4, None)
 
@@ -130,8 +136,7 @@ def test_a_whole_batch_loss_recomputes_its_rounds_to_the_same_result():
     config = bdh.load_config(TINY_VISION, changes, {"training.max_iters": 3, "vision.projection_hidden_dim": 8})
     expected = lines(bdh.train(config), "loss")
     cramped = chips.Chip("imagined", "gpu", "float32", 50_000)
-    with chips.imagining(cramped):
-        assert_close(np.array(lines(bdh.train(config), "loss")), np.array(expected), 1e-3)
+    assert_close(np.array(lines(train_for(cramped, config), "loss")), np.array(expected), 1e-3)
 
 
 @pytest.mark.slow
@@ -140,8 +145,7 @@ def test_other_kinds_of_run_track_float32_on_a_t4(name):
     write_inputs()
     config = bdh.load_config(*CONFIGS[name], {"training.max_iters": 8})
     expected = bdh.train(config)
-    with chips.imagining(chips.CHIPS["t4"]):
-        run = bdh.train(config)
+    run = train_for(chips.CHIPS["t4"], config)
     assert lines(run, "loss")[0] == pytest.approx(lines(expected, "loss")[0], rel=0.01)
     assert run.state.skipped < 8
     assert None not in lines(run, "loss")

@@ -57,9 +57,9 @@ def two_processes(sources, workdir, devices=1, program=("-m", "bdh", "train")):
                 processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment))
         yield processes
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+        for each in processes:
+            each.kill()
+            each.wait()
 
 
 def train_in_two(sources, workdir, code=0, **options):
@@ -213,7 +213,7 @@ def test_slurm_processes_are_counted_by_the_step_not_the_job(joined):
 )
 def test_no_process_loads_a_program_that_the_others_must_compile_with_it(platform, processes, cached, monkeypatch):
     jax.devices()
-    monkeypatch.setattr(runtime, "find_devices", lambda _: [mock.Mock(platform=platform)])
+    monkeypatch.setattr(process, "find_devices", lambda _: [mock.Mock(platform=platform)])
     monkeypatch.setattr(jax, "process_count", lambda: processes)
     try:
         process.start(RuntimeConfig())

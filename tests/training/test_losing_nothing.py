@@ -154,6 +154,7 @@ def test_a_tokenizer_that_init_from_cannot_have_is_refused():
 
 def test_evaluating_notices_other_data(capsys):
     bdh.train(tiny({"dataset": {"type": "files", "path": write("a.txt", TEXT)}, "training.max_iters": 1}), "run")
+    capsys.readouterr()
     bdh.evaluate("run", sources=[{"runtime": TINY["runtime"]}])
     assert "data" not in capsys.readouterr().err.replace("mesh: data", "")
     write("a.txt", TEXT[::-1])

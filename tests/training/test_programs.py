@@ -26,10 +26,10 @@ def test_every_task_lowers_for_accelerators_with_bfloat16_products(name):
     sources = [*CONFIGS[name], {"vision.n_head": 2} if name == "synapses" else {}]  # its products are batched by head
     kind = kind_named(compose(sources).kind)
     config = compose([*sources, {f"{kind.model_table}.dtype": "bfloat16", "runtime.mesh.data": 2}])
-    with chips.imagining(chips.CHIPS["v5e"]):
-        program = Trainer(kind.make_task(config, None), config, jax.devices())
-        with jax.set_mesh(program.mesh):
-            exported = jax.export.export(program.step, platforms=["cuda", "tpu"])(*program.abstract_arguments())
+    config = config.for_chip(chips.CHIPS["v5e"])
+    program = Trainer(kind.make_task(config, None), config, jax.devices())
+    with jax.set_mesh(program.mesh):
+        exported = jax.export.export(program.step, platforms=["cuda", "tpu"])(*program.abstract_arguments())
     products = [line for line in exported.mlir_module().splitlines() if "stablehlo.dot_general" in line]
     assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 2)
     assert any("xbf16>" in line and "batching_dims" in line for line in products)
@@ -62,6 +62,6 @@ def test_the_papers_largest_model_compiles_for_eight_devices():
 
 @pytest.mark.parametrize(("rows", "parameters", "layout"), [(8, 10**5, (4, 1)), (1, 10**5, (1, 1)), (8, 10**8, (1, 1))])
 def test_cores_made_into_devices_split_only_the_batches_of_small_models(rows, parameters, layout, monkeypatch):
-    monkeypatch.setattr(runtime, "_cores_as_devices", True)
+    monkeypatch.setattr("bdh.runtime.mesh._cores_as_devices", True)
     assert make_mesh(jax.devices(), MeshConfig(), rows, 8, parameters).devices.shape == layout
     assert make_mesh(jax.devices(), MeshConfig(neuron=2), 1, 8, parameters).devices.shape == (1, 2)

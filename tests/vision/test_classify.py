@@ -121,7 +121,7 @@ def test_fine_tuning_takes_the_encoder_to_other_classes_and_sizes(trained, capsy
 
 def test_a_released_encoder_keeps_its_own_shape_and_a_useless_source_is_named(capsys):
     source = {"training.init_from": str(DATA / "format_1" / "mae")}
-    assert compose([{"mode.type": "classify"}]).vision.local_heads == 4
+    assert compose(["vision/classify"]).vision.local_heads == 4
     assert compose(["vision/classify", source]).vision == bdh.load(DATA / "format_1" / "mae")._config.vision
     config = compose([*TINY_SACCADE, source])
     inherited_variables(Trainer(SaccadeTask(config), config, jax.devices()[:1]))

@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 
 import bdh
-from bdh.layer import planning
-from bdh.layer.accelerated import AcceleratedPath
-from bdh.layer.general import GeneralPath
-from bdh.layer.tuned import TunedPath
+from bdh.layer.chips import Chip
 from bdh.vision import stem
 from bdh.vision.encoder import Encoder, EncoderConfig, Mode, Rollout
 from bdh.vision.locality import LocalBias
@@ -112,10 +109,9 @@ def test_a_local_head_peaks_at_its_offset_and_the_other_heads_and_tokens_are_eve
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("attention", ["row_l1", "softmax"])
-@pytest.mark.parametrize("path", [GeneralPath, TunedPath, AcceleratedPath])
-def test_every_path_weighs_attention_by_the_bias(attention, path, monkeypatch):
-    monkeypatch.setattr(planning, "choose_path", lambda *_: path)
-    layer, rng = bdh.BDHLayer(n_embd=8, n_head=2, attention=attention), np.random.default_rng(0)
+@pytest.mark.parametrize("way", [{"fused_kernels": False}, {}, {"chip": Chip("some", "gpu", "float32", 10**10)}])
+def test_attention_is_weighed_by_the_bias(attention, way):
+    layer, rng = bdh.BDHLayer(n_embd=8, n_head=2, attention=attention, **way), np.random.default_rng(0)
     v, bias = rng.standard_normal((2, 20, 8), np.float32), rng.standard_normal((2, 20, 20), np.float32)
     shapes = {"encoder": (2, 8, 16), "encoder_v": (2, 8, 16), "decoder": (2, 16, 8)}
     w = {name: 0.3 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}

@@ -1,13 +1,12 @@
 """The interface of a memory rule."""
 
-import dataclasses
-import inspect
-
 import flax.linen as nn
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int, PyTree
 
-from bdh.errors import Error
+from bdh.layer.context import Context, State
+from bdh.layer.memory import sequence
 
 
 class Memory(nn.Module, kw_only=True):  # type: ignore[call-arg]
@@ -86,34 +85,14 @@ class Memory(nn.Module, kw_only=True):  # type: ignore[call-arg]
         """
         raise NotImplementedError
 
+    def make_variables(self) -> None:
+        self.step(*sequence.example_token(self.clone(parent=None)))
 
-def _defined_at(rule: type[Memory], method: str) -> int:
-    return next(depth for depth, each in enumerate(rule.__mro__) if method in vars(each))
-
-
-def _defines(rule: type[Memory], method: str) -> bool:
-    return getattr(rule, method) is not getattr(Memory, method)
-
-
-def has_chunk(rule: type[Memory]) -> bool:
-    """An inherited `chunk` does not count below a new `step`, since it computes the old one."""
-    return _defines(rule, "chunk") and _defined_at(rule, "chunk") <= _defined_at(rule, "step")
-
-
-def chunk_takes_flags(rule: type[Memory]) -> bool:
-    return {"mask", "reset"} <= inspect.signature(rule.chunk).parameters.keys()
-
-
-def check_rule(rule: object, options: dict[str, object], prefix: str) -> None:
-    """Refuses what is no memory rule, and options that the rule lacks or needs."""
-    if not (isinstance(rule, type) and issubclass(rule, Memory)):
-        raise Error(f"{prefix}memory must be a subclass of bdh.Memory, not {rule!r}")
-    if missing := [method for method in ("initial_state", "step") if not _defines(rule, method)]:
-        raise Error(f"{prefix}memory: {rule.__name__} must define {' and '.join(missing)}")
-    fields = {field.name: field for field in dataclasses.fields(rule) if field.init}
-    own = {name: field for name, field in fields.items() if name not in Memory.__dataclass_fields__}
-    for name in options.keys() - own.keys():
-        raise Error(f"{prefix}memory_options.{name} is no field of {rule.__name__}; it has {', '.join(own) or 'none'}")
-    for name, field in own.items():
-        if name not in options and field.default is field.default_factory is dataclasses.MISSING:
-            raise Error(f"{rule.__name__} needs {prefix}memory_options.{name}")
+    def __call__(
+        self, x: Float[Array, "H B T N"], v: Float[Array, "B T d"], state: State, context: Context
+    ) -> tuple[Float[Array, "H B T d"], State]:
+        """What a block calls: `chunk` or `step` for all rows and tokens."""
+        if self.is_initializing():
+            self.make_variables()
+        a, after = sequence.run(self.clone(parent=None), self.variables, x, v, state, context)
+        return checkpoint_name(a, "a"), after._replace(own=state.own)

@@ -11,12 +11,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int, PyTree
+from jaxtyping import Float, Int, PyTree
 
 from bdh.layer.memory import shift
-from bdh.layer.memory.synaptic import SynapticMemory
-from bdh.layer.numerics import einsum
-from bdh.layer.positions import timeline_of
+from bdh.layer.memory.decay.base import DecayedChunk
+from bdh.layer.memory.synaptic import Chunks, SynapticMemory
+from bdh.layer.products import einsum
 from bdh.layer.roles import param
 
 _EPSILON = 1e-6  # under the root of a key's squared length
@@ -27,7 +27,7 @@ def _times(a: Array, b: Array) -> Array:
 
 
 @jax.custom_jvp
-def _inverse(scores: Float[Array, "H T T"]) -> Float[Array, "H T T"]:
+def _inverse(scores: Float[Array, "... T T"]) -> Float[Array, "... T T"]:
     """(I + S)⁻¹ for a strictly lower triangular S, by joining inverted diagonal blocks two at a time.
 
     It takes only products. `solve_triangular` starts threads of its own on a CPU, which makes a step twice as slow.
@@ -53,14 +53,14 @@ class Delta(SynapticMemory):
         """How much of the old value a write replaces. It starts at a half."""
         return jax.nn.sigmoid(einsum("...d,hd->...h", v, self.beta_kernel, jnp.float32) + self.beta_bias)
 
-    def unit_queries(self, x: Float[Array, "H *T N"], positions: Int[Array, " *T"]) -> Float[Array, "H *T K"]:
-        queries = self.queries(x, positions)
+    def normalized(self, queries: Float[Array, "H ... K"]) -> Float[Array, "H ... K"]:
+        queries = queries.astype(jnp.float32)
         return self.multiply.scale_rows(jax.lax.rsqrt(self.multiply.row_sums(queries * queries) + _EPSILON), queries)
 
     def step(
         self, state: PyTree, x: Float[Array, "H N"], v: Float[Array, " d"], position: Int[Array, ""]
     ) -> tuple[Float[Array, "H d"], PyTree]:
-        query = self.unit_queries(x, position)
+        query = self.normalized(self.queries(x, position))
         rho, key, following = self.step_key(state, query)
         before, after = self.decay.step(v)
         rho = before * rho
@@ -68,25 +68,20 @@ class Delta(SynapticMemory):
         correction = self.beta(v)[:, None] * (v - predicted)
         return a, shift.join(after * (rho + key[..., None] * correction[:, None]), following)
 
-    def chunk(
-        self,
-        state: PyTree,
-        x: Float[Array, "T H N"],
-        v: Float[Array, "T d"],
-        positions: Int[Array, " T"],
-        mask: Bool[Array, " T"] | None = None,
-        reset: Bool[Array, " T"] | None = None,
-    ) -> tuple[Float[Array, "T H d"], PyTree]:
+    def fold(self, rho: Float[Array, "H B K d"] | None, chunks: Chunks) -> tuple[Array, Float[Array, "H B K d"]]:
         """With r read from ρ and S the scores times β, the keys predict p = r + S (v − p) = (I + S)⁻¹ (r + S v)."""
-        queries, beta = self.unit_queries(x.swapaxes(0, 1), positions), self.beta(v).T
-        rho, keys, following = self.chunk_keys(state, queries, mask, reset)
-        timeline = timeline_of(positions.shape, mask, reset)
-        decayed = self.decay.chunk(keys, keys, v, timeline, self.multiply)
-        scores = decayed.scores() * beta[:, None]  # strictly lower triangular
-        hebbian = decayed.read(rho) + self.multiply(scores, v)
-        a = predicted = self.multiply.exact()(_inverse(scores), hebbian)
-        corrections = self.multiply.scale_rows(beta[..., None], v - predicted)
+        queries, keys, v, timeline = chunks
+        beta, multiply = jnp.moveaxis(self.beta(v[0]), -1, 0), self.multiply
+
+        def recalled(decayed: DecayedChunk, scores: Array, values: Array) -> Array:
+            return multiply(scores, values) + (0 if rho is None else decayed.read(rho[:, :, None]))
+
+        decayed = self.decay.chunk(keys, keys, v, timeline, multiply)
+        scores = decayed.scores() * beta[..., None, :]  # strictly lower triangular
+        a = predicted = multiply.exact()(_inverse(scores), recalled(decayed, scores, v))
+        corrections = multiply.scale_rows(beta[..., None], v - predicted)
         if self.shifted:
-            asked = self.decay.chunk(queries, keys, v, timeline, self.multiply)
-            a = asked.read(rho) + self.multiply(asked.scores(), corrections)
-        return a.swapaxes(0, 1), shift.join(decayed.write(rho, corrections), following)
+            asked = self.decay.chunk(queries, keys, v, timeline, multiply)
+            a = recalled(asked, asked.scores(), corrections)
+        written = decayed.written(corrections)[:, :, 0]
+        return a, written if rho is None else decayed.factors.keep[:, :, 0] * rho + written

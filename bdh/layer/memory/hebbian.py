@@ -7,16 +7,19 @@ Unrolled, a_t = Σ_{s<t} γ^(t−s) ⟨q_t, k_s⟩ v_s: linear attention whose k
 """
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int, PyTree
+from jaxtyping import Float, Int, PyTree
 
 from bdh.layer.memory import shift
-from bdh.layer.memory.synaptic import SynapticMemory
-from bdh.layer.numerics import einsum
-from bdh.layer.positions import timeline_of
+from bdh.layer.memory.chunks import scan_chunks
+from bdh.layer.memory.synaptic import Chunks, SynapticMemory
+from bdh.layer.products import einsum
 
 
 class Hebbian(SynapticMemory):
+    joins_chunks = True
+
     detach: bool = False  # whether keys and values pass no gradient
 
     def step(
@@ -30,19 +33,20 @@ class Hebbian(SynapticMemory):
         a = einsum("hk,hkd->hd", query, rho, self.multiply.dtype)
         return a, shift.join(after * (rho + key[..., None] * v), following)
 
-    def chunk(
-        self,
-        state: PyTree,
-        x: Float[Array, "T H N"],
-        v: Float[Array, "T d"],
-        positions: Int[Array, " T"],
-        mask: Bool[Array, " T"] | None = None,
-        reset: Bool[Array, " T"] | None = None,
-    ) -> tuple[Float[Array, "T H d"], PyTree]:
+    def fold(self, rho: Float[Array, "H B K d"] | None, chunks: Chunks) -> tuple[Array, Float[Array, "H B K d"]]:
         """A token reads earlier chunks from ρ, and the earlier tokens of its own chunk through their scores."""
-        queries = self.queries(x.swapaxes(0, 1), positions)
-        rho, keys, following = self.chunk_keys(state, queries, mask, reset)
+        queries, keys, v, timeline = chunks
         keys, v = jax.lax.stop_gradient((keys, v)) if self.detach else (keys, v)
-        decayed = self.decay.chunk(queries, keys, v, timeline_of(positions.shape, mask, reset), self.multiply)
-        a = decayed.read(rho) + self.multiply(decayed.scores(), v)
-        return a.swapaxes(0, 1), shift.join(decayed.write(rho, v), following)
+        decayed = self.decay.chunk(queries, keys, v, timeline, self.multiply)
+        a = self.multiply(decayed.scores(), v, narrow=self.multiply.has_range)
+        written = decayed.written(v)  # compiled away after the last chunk, if nobody wants the state
+        if rho is None and written.shape[2] == 1:
+            return a, written[:, :, 0]
+
+        def advance(rho: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+            keep, written = (each[:, :, 0] for each in chunk)
+            return rho[:, :, None], keep * rho + written
+
+        rho = jnp.zeros_like(written[:, :, 0]) if rho is None else rho
+        incoming, rho = scan_chunks(advance, rho, (decayed.factors.keep, written), size=1, axis=2, unrolled=8)
+        return a + decayed.read(incoming), rho

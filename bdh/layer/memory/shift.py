@@ -12,8 +12,6 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
-from bdh.layer.types import AnyState, ShiftedState, State
-
 
 class Shifted(NamedTuple):
     """The state of a built-in rule whose last S heads have shifted keys."""
@@ -22,25 +20,12 @@ class Shifted(NamedTuple):
     key: Float[Array, "*rows S K"]  # for the next token
 
 
-def split(state: PyTree) -> tuple[Array, Array | None]:
+def split(state: PyTree) -> tuple[PyTree, Array | None]:
     return state if isinstance(state, Shifted) else (state, None)
 
 
-def join(rho: Array, key: Array | None) -> PyTree:
+def join(rho: PyTree, key: Array | None) -> PyTree:
     return rho if key is None else Shifted(rho, key)
-
-
-def model_state(state: PyTree, position: Array) -> AnyState:
-    """The rule's states as users see them, with `rho` the synapses alone."""
-    rho, key = split(state)
-    return State(rho, position) if key is None else ShiftedState(rho, position, key)
-
-
-def rule_state(state: AnyState, shifted_heads: int) -> PyTree:
-    """The reverse. A plain `State` leaves shifted heads no key, as at the start of a document."""
-    if isinstance(state, ShiftedState):
-        return Shifted(state.rho, state.key)
-    return join(state.rho, jnp.zeros_like(state.rho[:, :, :shifted_heads, :, 0]) if shifted_heads else None)
 
 
 def delayed(

@@ -77,15 +77,20 @@ class FeatureMemory(GlimpseMemory):
     @nn.nowrap
     def _rounds(self, v: Float[Array, "R E 1+T d"], rows: Int[Array, " R"], train: bool) -> Float[Array, "R E 1+T d"]:
         """Each eye's own rounds, and then those of all eyes together."""
-        options, (rollouts, eyes, _, width) = self.config.mode, v.shape
+        options, (_, eyes, _, width) = self.config.mode, v.shape
         singly = bool(options.eye_sync or options.cross_eye_steps)
         layer = self.config.vision.layer(1 if singly else options.inner_steps)
-        for _ in range(options.inner_steps if singly else 1):
-            v = layer(v.reshape(rollouts * eyes, -1, width), train=train, rows=eye_rows(rows, eyes))[0].reshape(v.shape)
+
+        def rounds(v: Array, first_round: int, rows: Array, first: Array = v) -> Array:
+            own, inputs = (each.reshape(len(rows), -1, width) for each in (v, first))
+            return layer(own, train=train, rows=rows, inputs=inputs, first_round=first_round)[0].reshape(v.shape)
+
+        for round in range(options.inner_steps if singly else 1):
+            v = rounds(v, round, eye_rows(rows, eyes))
             if options.eye_sync:
                 v = v.at[:, :, 0].add(options.eye_sync * (v[:, :, 0].mean(1, keepdims=True) - v[:, :, 0]))
-        for _ in range(options.cross_eye_steps):
-            v = layer(v.reshape(rollouts, -1, width), train=train, rows=rows)[0].reshape(v.shape)
+        for round in range(options.cross_eye_steps):
+            v = rounds(v, options.inner_steps + round, rows)
         return v
 
 

@@ -20,7 +20,7 @@ from bdh.vision.saccade.canvas import CanvasDecoder, CanvasMemory
 from bdh.vision.saccade.cross_view import CrossView
 from bdh.vision.saccade.features import FeatureDecoder, FeatureMemory
 from bdh.vision.saccade.policy import ActionInputs
-from bdh.vision.saccade.synapses import SynapticDecoder, SynapticMemory
+from bdh.vision.saccade.synapses import GlimpseSynapses, SynapticDecoder
 from bdh.vision.saccade.types import Actions, Decoder, GlimpseMemory, Glimpses, State
 from bdh.vision.saccade.views import ResizedView, WholeView
 
@@ -30,7 +30,7 @@ _MOST_KEPT = 16  # glimpses; the backward pass of a longer rollout makes each on
 
 MEMORIES: Mapping[str, tuple[type[GlimpseMemory], type[Decoder]]] = {
     "canvas": (CanvasMemory, CanvasDecoder),
-    "synapses": (SynapticMemory, SynapticDecoder),
+    "synapses": (GlimpseSynapses, SynapticDecoder),
     "features": (FeatureMemory, FeatureDecoder),
 }
 
@@ -151,7 +151,8 @@ class RecurrentAttention(nn.Module):
 
         scan = nn.scan(
             nn.remat(Saccade, prevent_cse=False) if train and glimpses > _MOST_KEPT else Saccade,
-            variable_broadcast="params",
+            variable_broadcast=["params", "edits"],
+            variable_axes={"losses": 0, "activity": 0},
             split_rngs={"params": False, "dropout": True},
             in_axes=(0, *[nn.broadcast] * 4),
         )

@@ -10,10 +10,10 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bdh.layer import kernels
+from bdh.layer.context import State as LayerState
 from bdh.layer.kernels import layer_norm
-from bdh.layer.layer import BDHLayer
 from bdh.layer.memory.base import Memory
-from bdh.layer.types import AnyState
+from bdh.layer.stack import BDHLayer
 from bdh.vision.saccade.embedding import CellDecoder, GazeEmbedding, PatchEmbedding, soft_norm
 from bdh.vision.saccade.types import Decoder, GlimpseMemory, Glimpses, State, Update
 from bdh.vision.stem import Dense
@@ -48,14 +48,14 @@ class FactoredHebbian(Memory):
         return (earlier * jnp.einsum("thn,shn->ths", x, after.keys)) @ after.values, after
 
 
-class SynapticMemory(GlimpseMemory):
+class GlimpseSynapses(GlimpseMemory):
     @nn.nowrap
     def _layer(self, tokens: int) -> BDHLayer:
-        options = self.config.vision.layer_arguments() | {"n_layer": self.config.mode.inner_steps}
+        options = {**self.config.vision.layer_arguments(), "n_layer": self.config.mode.inner_steps}
         return BDHLayer(**options, memory=FactoredHebbian, memory_options={"length": tokens}, parent=None)
 
     @nn.nowrap
-    def empty(self, rollouts: int, glimpses: int) -> AnyState:
+    def empty(self, rollouts: int, glimpses: int) -> LayerState:
         return self._layer(glimpses * self.config.mode.num_eyes).initial_state(rollouts)
 
     @nn.compact

@@ -102,11 +102,14 @@ class SaccadeModel(VisionModel):
             raise Error(f"a saccade model takes at least one glimpse and at most {_MOST_GLIMPSES:,}, not {glimpses!r}")
         return int(glimpses)
 
-    def _roll_out(self, variables: Variables, batch: Batch, glimpses: int) -> Trajectory:
+    def _arguments(self, batch: Batch, glimpses: int) -> tuple[PyTree, ...]:
         views = views_of(self._config, {**batch, "image": batch["image"] / 255} if "image" in batch else batch)
         keys = jax.vmap(lambda _: jax.random.key(0))(views[0])  # a random gaze is the same for every image
         action_inputs = draw_action_inputs(self._config, keys, group_size=1, glimpses=glimpses, explore=False)
-        return self.model.apply(variables, views, action_inputs)[0]
+        return views, action_inputs
+
+    def _roll_out(self, variables: Variables, batch: Batch, glimpses: int) -> Trajectory:
+        return self.model.apply(variables, *self._arguments(batch, glimpses))[0]
 
     def _apply(self, variables: Variables, batch: Batch, steps: int) -> Features:
         trajectory = self._roll_out(variables, batch, self._checked(steps))

@@ -1,15 +1,16 @@
 """The interface of a decay, and the products of a chunk under one."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float
 
-from bdh.layer.kernels import Products
 from bdh.layer.positions import Scheme, Timeline
+from bdh.layer.products import Products
 
 Scale = Float[Array, "H K 1"] | Float[Array, "H 1 1"] | float  # what multiplies ρ
 
@@ -51,35 +52,45 @@ def spans(start: Float[Array, "... 1 1"], times: Float[Array, "... T 1"], end: F
 class DecayedChunk(NamedTuple):
     """A chunk's three products. A decay that differs among neurons has gone into the first three fields."""
 
-    products: Float[Array, "H T T"]  # ⟨q_t, k_s⟩
-    queries: Float[Array, "H T K"]
-    keys: Float[Array, "H T K"]
+    products: Float[Array, "H ... T T"]  # ⟨q_t, k_s⟩
+    queries: Float[Array, "H ... T K"]
+    keys: Float[Array, "H ... T K"]
     factors: Factors
     multiply: Products
+    learned: bool = False  # whether the factors have a gradient
 
-    def scores(self) -> Float[Array, "H T T"]:
+    def scores(self) -> Float[Array, "H ... T T"]:
         """γ^(t−s) ⟨q_t, k_s⟩ for s < t, else 0."""
-        return self.factors.pairs * self.products
+        return self.factors.pairs.astype(self.products.dtype) * checkpoint_name(self.products, "scores")
 
-    def read(self, rho: Float[Array, "H K d"]) -> Float[Array, "H T d"]:
-        """What each token gets from the incoming ρ."""
-        return self.multiply.scale_rows(self.factors.read, self.multiply(self.queries, rho))
+    def read(self, rho: Float[Array, "H ... K d"]) -> Float[Array, "H ... T d"]:
+        """What each token gets from the incoming ρ. For float16, that is scaled into range."""
+        multiply, largest = self.multiply, 1.0
+        if not multiply.has_range:
+            largest = jax.lax.stop_gradient(jnp.maximum(abs(rho).max((-2, -1), keepdims=True), 1))  # type: ignore[assignment]
+        recalled = multiply(self.queries, multiply.rounded(rho / largest), narrow=multiply.has_range)
+        return self._scaled(self.factors.read * largest, recalled)
 
-    def write(self, rho: Float[Array, "H K d"], values: Float[Array, "*H T d"]) -> Float[Array, "H K d"]:
-        """ρ after the chunk."""
-        values = self.multiply.scale_rows(self.factors.write, values)
-        return self.factors.keep * rho + self.multiply(self.keys, values, "aTb")
+    def written(self, values: Float[Array, "#H ... T d"]) -> Float[Array, "H ... K d"]:
+        """What the chunk adds to ρ, of which `factors.keep` is left."""
+        return self.multiply(self.keys, self._scaled(self.factors.write, values), "aTb")
+
+    def _scaled(self, factors: Float[Array, "... T 1"], rows: Array) -> Array:
+        return self.multiply.scale_rows(factors, rows) if self.learned else factors.astype(rows.dtype) * rows
+
+
+def by_head(values: Float[Array, "H ..."], axes: int) -> Float[Array, "H ..."]:
+    """With axes of one after the first, until it has this many."""
+    return values.reshape(len(values), *[1] * (axes - values.ndim), *values.shape[1:])
 
 
 class Decay(nn.Module, kw_only=True):  # type: ignore[call-arg]
     """`slopes` are each head's rate, −log γ; a decay with parameters starts from them."""
 
     scheme: Scheme
-    slopes: Float[Array, " H"] | tuple[float, ...] | None
+    slopes: tuple[float, ...] | None
     neurons: int
     width: int
-
-    placement: ClassVar[PartitionSpec] = PartitionSpec()  # of its parameters
 
     def step(self, v: Float[Array, " d"]) -> tuple[Scale, Scale]:
         """What multiplies ρ before the token reads it, and after the token has written."""
@@ -87,10 +98,10 @@ class Decay(nn.Module, kw_only=True):  # type: ignore[call-arg]
 
     def chunk(
         self,
-        queries: Float[Array, "H T K"],
-        keys: Float[Array, "H T K"],
-        v: Float[Array, "T d"],
-        timeline: Timeline,
+        queries: Float[Array, "H ... T K"],
+        keys: Float[Array, "H ... T K"],
+        v: Float[Array, "1 ... T d"],
+        timeline: Timeline,  # (1, ..., T)
         multiply: Products,
     ) -> DecayedChunk:
         raise NotImplementedError

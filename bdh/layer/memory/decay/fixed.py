@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from bdh.layer.kernels import Products
-from bdh.layer.memory.decay.base import Decay, DecayedChunk, Factors, Scale, factors, spans
+from bdh.layer.memory.decay.base import Decay, DecayedChunk, Factors, Scale, by_head, factors, spans
 from bdh.layer.positions import Timeline
+from bdh.layer.products import Products
 
 
 def fixed_factors(timeline: Timeline, slopes: Float[Array, "... 1 1"] | None) -> Factors:
@@ -18,13 +18,15 @@ def fixed_factors(timeline: Timeline, slopes: Float[Array, "... 1 1"] | None) ->
 
 
 class FixedDecay(Decay):
-    def _slopes(self) -> Float[Array, "H 1 1"] | None:
-        return None if self.slopes is None else jnp.asarray(self.slopes, jnp.float32)[:, None, None]
+    def _slopes(self, axes: int) -> Float[Array, "H ..."] | None:
+        """A loop over the heads gives each its own as a constant."""
+        slopes = self.get_variable("constants", "slopes", self.slopes)
+        return None if slopes is None else by_head(jnp.asarray(slopes, jnp.float32), axes)
 
     def step(self, v: Float[Array, " d"]) -> tuple[Scale, Scale]:
-        slopes = self._slopes()
+        slopes = self._slopes(3)
         return 1.0, 1.0 if slopes is None else jnp.exp(-slopes)
 
     def chunk(self, queries: Array, keys: Array, v: Array, timeline: Timeline, multiply: Products) -> DecayedChunk:
-        decay = fixed_factors(timeline, self._slopes())
-        return DecayedChunk(multiply(queries, keys, "abT"), queries, keys, decay, multiply)
+        decay = fixed_factors(timeline, self._slopes(queries.ndim))
+        return DecayedChunk(multiply(queries, keys, "abT", narrow=True), queries, keys, decay, multiply)

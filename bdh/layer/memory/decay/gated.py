@@ -11,10 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from bdh.layer.kernels import Products
 from bdh.layer.memory.decay.base import Decay, DecayedChunk, Scale, factors, spans
-from bdh.layer.numerics import einsum
 from bdh.layer.positions import Timeline
+from bdh.layer.products import Products, einsum
 from bdh.layer.roles import param
 
 _LEAST_SLOPE = 1e-6  # softplus never reaches 0
@@ -36,6 +35,6 @@ class GatedDecay(Decay):
 
     def chunk(self, queries: Array, keys: Array, v: Array, timeline: Timeline, multiply: Products) -> DecayedChunk:
         """The product of the gates between two tokens is a difference of the running sum of rates."""
-        total = jnp.cumsum(self.rates(v).T * timeline.real, -1)[..., None]
-        elapsed = spans(jnp.zeros_like(total[:, :1]), total, total[:, -1:])
-        return DecayedChunk(multiply(queries, keys, "abT"), queries, keys, factors(timeline, elapsed), multiply)
+        total = jnp.cumsum(jnp.moveaxis(self.rates(v[0]), -1, 0) * timeline.real, -1)[..., None]
+        decay = factors(timeline, spans(jnp.zeros_like(total[..., :1, :]), total, total[..., -1:, :]))
+        return DecayedChunk(multiply(queries, keys, "abT", narrow=True), queries, keys, decay, multiply, learned=True)

@@ -7,40 +7,28 @@ A factor that differs among neurons cannot multiply the scores, so it goes into 
 middle for c, and rates stay below 4: e⁶⁴ fits in float32 and bfloat16 with room to spare.
 """
 
-from typing import ClassVar
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 from jaxtyping import Float
 
-from bdh.layer.kernels import Products
-from bdh.layer.memory.decay.base import Decay, DecayedChunk, Scale, factors
-from bdh.layer.numerics import einsum
+from bdh.layer.memory.decay.base import Decay, DecayedChunk, Scale, by_head, factors
 from bdh.layer.positions import Timeline
-from bdh.layer.roles import Declaration, declare
+from bdh.layer.products import Products
+from bdh.layer.roles import NEURON_AXES, Declaration, declare
 
 MOST_RATE = 4.0
 _BLOCK = 32
 _LEAST_SLOPE = 1e-6  # the sigmoid never reaches 0
-_RATES = Declaration("no_decay", neuron_axis=1)
-
-
-def _outer(rates: Float[Array, "H K"], factors: Float[Array, " S"]) -> Float[Array, "H K S"]:
-    """As a product, whose gradient is another. That of a broadcast is a sum, several times slower on a CPU."""
-    return einsum("hk,s->hks", rates, factors, jnp.float32)
 
 
 class LearnedDecay(Decay):
-    placement: ClassVar[PartitionSpec] = _RATES.spec
-
     def setup(self) -> None:
         slopes = jnp.maximum(jnp.asarray(self.slopes, jnp.float32), _LEAST_SLOPE)[:, None]
         start = nn.initializers.constant(jnp.log(slopes / (MOST_RATE - slopes)), jnp.float32)
         shape = (len(slopes), self.neurons // self.scheme.neurons_a_frequency)
-        self.logits = declare(self, "logits", start, shape, _RATES)
+        self.logits = declare(self, "logits", start, shape, Declaration("no_decay", NEURON_AXES["logits"]))
 
     def rates(self) -> Float[Array, "H K"]:
         keys_a_rate = self.scheme.neurons_a_frequency * self.scheme.keys_a_neuron
@@ -50,24 +38,26 @@ class LearnedDecay(Decay):
         return 1.0, jnp.exp(-self.rates())[..., None]
 
     def chunk(self, queries: Array, keys: Array, v: Array, timeline: Timeline, multiply: Products) -> DecayedChunk:
-        rates, clock, count = self.rates(), timeline.clock, timeline.real.sum()
-        length, rows = len(clock), []
+        rates, clock = by_head(self.rates()[:, None], queries.ndim), timeline.clock[..., None].astype(jnp.float32)
+        clock -= clock[..., :1, :]
+        count, length, rows = timeline.real.sum(-1)[..., None, None], clock.shape[-2], []
 
-        def decayed(array: Float[Array, "H S K"], tokens: Array) -> Float[Array, "H S K"]:
-            return array * jnp.exp(-multiply.exact()(tokens[:, None].astype(jnp.float32), rates[:, None]))
+        def left(tokens: Float[Array, "1 ... S 1"]) -> Float[Array, "H ... S K"]:
+            """Through a product, whose gradient is another. That of a broadcast is a sum, which is slow on a CPU."""
+            return jnp.exp(-multiply.exact()(tokens.astype(jnp.float32), rates))
 
         for start in range(0, length, _BLOCK):
             stop = min(start + _BLOCK, length)
-            middle = (clock[start] + clock[stop - 1]) / 2
-            own = decayed(queries[:, start:stop], clock[start:stop] - middle)
-            earlier = decayed(keys[:, :stop], middle - clock[:stop])
+            middle = (clock[..., start, None, :] + clock[..., stop - 1, None, :]) / 2
+            own = queries[..., start:stop, :] * left(clock[..., start:stop, :] - middle)
+            earlier = keys[..., :stop, :] * left(middle - clock[..., :stop, :])
             products = multiply(own, earlier, "abT")
-            rows.append(jnp.pad(products, [(0, 0), (0, 0), (0, length - stop)]))
+            rows.append(jnp.pad(products, [(0, 0)] * (products.ndim - 1) + [(0, length - stop)]))
         connected = factors(timeline, None)
         return DecayedChunk(
-            products=jnp.where(connected.pairs > 0, jnp.concatenate(rows, 1), 0),  # for s > t they may overflow
-            queries=decayed(queries, clock),
-            keys=decayed(keys, count - clock),
-            factors=connected._replace(keep=connected.keep * _outer(jnp.exp(-rates * count), jnp.ones(self.width))),
+            products=jnp.where(connected.pairs > 0, jnp.concatenate(rows, -2), 0),  # for s > t they may overflow
+            queries=queries * left(clock),
+            keys=keys * left(count - clock),
+            factors=connected._replace(keep=multiply.scale_rows(left(count).mT, connected.keep * jnp.ones(self.width))),
             multiply=multiply,
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from bdh.layer.numerics import einsum
+from bdh.layer.products import einsum
 
 _TILE = 256  # rows gathered at once
 
