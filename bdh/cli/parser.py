@@ -48,7 +48,8 @@ def _parser(name: str | None) -> _Parser:
         spellings = dict.fromkeys(
             [f"--{flag.name}", f"--{flag.name.replace('_', '-')}", *["-c"] * (flag.name == "config")]
         )
-        parser.add_argument(*spellings, **flag.argument | ({} if name else {"help": argparse.SUPPRESS}))
+        argument: dict[str, Any] = flag.argument if name else flag.argument | {"help": argparse.SUPPRESS}
+        parser.add_argument(*spellings, **argument)
     return parser
 
 

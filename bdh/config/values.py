@@ -6,7 +6,6 @@ only the commas.
 
 import ast
 import contextlib
-import dataclasses
 import json
 import numbers
 import os
@@ -57,8 +56,6 @@ def coerce(value: Any, kind: Any, key: str) -> Any:
             return _convert(value, kind)
         if isinstance(value, code.Reference) or callable(value):
             return value
-        if dataclasses.is_dataclass(value):
-            raise Error(f"{key} takes the class {type(value).__name__} itself, not an instance of it")
         if isinstance(value, str) and all(code.split(value)):
             return code.load(str(value), key)
         return _convert(value, _built_in(kind))

@@ -32,6 +32,8 @@ def check_own_parts(config: LayerConfig) -> None:
 def _check_subclass(config: LayerConfig, part: str, base: type[nn.Module]) -> type:
     """Refuses what is no subclass, and options that it lacks or needs."""
     chosen, options, key = value_of(getattr(config, part)), getattr(config, f"{part}_options"), config.prefix + part
+    if isinstance(chosen, base):
+        raise Error(f"{key} takes the class {type(chosen).__name__} itself, not an instance of it")
     if not (isinstance(chosen, type) and issubclass(chosen, base)):
         raise Error(f"{key} must be a subclass of bdh.{base.__name__}, not {chosen!r}")
     fields = (field for field in dataclasses.fields(chosen) if field.init)

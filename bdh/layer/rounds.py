@@ -86,7 +86,7 @@ def run(
         state=jax.tree.map(lambda *each: jnp.stack(each, 1), *(after for after, _ in outputs)),
         density={name: jnp.stack(each).mean(0) for name, each in gathered("density").items()},
         activity={
-            name: jnp.stack(list(map(edits.side_by_side, each)), 1, jnp.float32)
+            name: jnp.stack(list(map(edits.side_by_side, each)), 1, dtype=jnp.float32)
             for name, each in gathered("activity").items()
         },
         losses={name: _sum(name, each) for name, each in gathered("losses").items()},
