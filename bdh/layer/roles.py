@@ -61,7 +61,7 @@ def declared_by(init: Callable[[Array], object]) -> Declarations:
 
 
 def declare(module: nn.Module, name: str, init: Initializer, shape: Sequence[int], declaration: Declaration) -> Array:
-    if (declarations := _collecting.get()) is not None:
+    if (declarations := _collecting.get()) is not None and not module.has_variable("params", name):
         declarations.found[(*module.path, name), tuple(shape)] = declaration
     return module.param(name, init, tuple(shape))
 

@@ -1,6 +1,5 @@
 """Importing official weights as a run, and exporting a run."""
 
-import dataclasses
 import json
 import logging
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any, cast
 
 import jax
 
+from bdh.config.options import to_dict
 from bdh.errors import Error
 from bdh.language import tokenizers
 from bdh.language.config import LanguageConfig
@@ -53,7 +53,7 @@ def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sourc
             raise Error(f"{path}: {error}") from error
 
         stored = tokenizers.parse_tokenizer(notes["vocab"], path) if "vocab" in notes else None
-        defaults = {"model": dataclasses.asdict(model.config), "training.block_size": 512}
+        defaults = {"model": to_dict(model.config), "training.block_size": 512}
         defaults["dataset.tokenizer"] = json.loads(notes.get("tokenizer", '{"type": "byte"}'))
         config = cast(LanguageConfig, configs.compose([defaults, *sources], "language"))
         for key in _FROM_WEIGHTS:

@@ -36,8 +36,8 @@ def save(model: Any, path: PathLike) -> epath.Path:
         >>> import bdh
         >>> lm = bdh.load("run")
         >>> lm.variables["params"]["lm_head"] *= 0
-        >>> float(bdh.load(save(lm, "blank.safetensors")).variables["params"]["lm_head"].max())
-        0.0
+        >>> bool(bdh.load(save(lm, "blank.safetensors")).variables["params"]["lm_head"].any())
+        False
     """
     origin, variables = loading.origin_of(model)
     task, variables = origin.folder.identity().task, jax.device_get(variables)

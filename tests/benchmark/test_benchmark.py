@@ -6,7 +6,7 @@ import pytest
 
 from bdh.benchmark import cases, check, parity, report
 from bdh.cli import main
-from bdh.layer import accelerated
+from bdh.layer import positions
 from tests.helpers import assert_close, official
 
 
@@ -64,7 +64,7 @@ def test_check_writes_its_file_even_when_a_check_fails(monkeypatch, capsys):
 def test_the_parity_check_passes_here_and_notices_a_wrong_path(monkeypatch):
     monkeypatch.setattr(parity, "MODELS", {"rope_alibi": parity.MODELS["rope_alibi"]})
     assert [row.passed for row in parity.parity(jax.devices()[0])] == [True] * 3
-    monkeypatch.setattr(accelerated, "_turned", lambda x, *_: x)
+    monkeypatch.setattr(positions, "tuned_rope", lambda x, *_: x)
     jax.clear_caches()
-    assert [row.passed for row in parity.parity(jax.devices()[0])] == [True, True, False]  # a CPU's float16 takes it
+    assert [row.passed for row in parity.parity(jax.devices()[0])] == [False] * 3
     jax.clear_caches()

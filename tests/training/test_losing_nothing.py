@@ -66,7 +66,7 @@ def test_a_signal_ends_a_command_that_is_still_compiling_and_damage_is_reported_
     script = """
 import os, signal, time
 from bdh import cli
-from bdh.training.program import Trainer
+from bdh.training.trainer import Trainer
 Trainer.dispatch = lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))
 assert [cli.main(["generate", "--workdir=damaged"]) for _ in range(8)] == [2] * 8
 cli.main(["train", "-c", "run/config.json", "--workdir=run", "--config.training.max_iters=4"])

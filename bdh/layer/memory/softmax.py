@@ -25,6 +25,10 @@ class Window(NamedTuple):
     filled: Bool[Array, "*rows W"]
 
 
+def _window(keys: Array, values: Array, filled: Array) -> Window:
+    return Window(keys * filled[:, None], values * filled[:, None], filled)
+
+
 class Softmax(BuiltinMemory):
     window: int = 512
 
@@ -46,7 +50,7 @@ class Softmax(BuiltinMemory):
         seen, key, following = self.step_key(state, query)
         a = self._attend(query[:, None], seen, jnp.arange(self.window, 0, -1)[None], seen.filled[None])[:, 0]
         keys, values = jnp.hstack([seen.keys[:, 1:], key[:, None]]), jnp.vstack([seen.values[1:], v])
-        return a, shift.join(Window(keys, values, jnp.append(seen.filled[1:], True)), following)
+        return a, shift.join(_window(keys, values, jnp.append(seen.filled[1:], True)), following)
 
     def chunk(
         self,
@@ -69,6 +73,5 @@ class Softmax(BuiltinMemory):
         a = self._attend(queries, seen, ages, related & (ages > 0) & (ages <= self.window))
 
         kept = jnp.argsort(related[-1], stable=True)[-self.window :]
-        filled = related[-1, kept]
-        after = Window(seen.keys[:, kept] * filled[:, None], seen.values[kept] * filled[:, None], filled)
+        after = _window(seen.keys[:, kept], seen.values[kept], related[-1, kept])
         return a.swapaxes(0, 1), shift.join(after, following)
