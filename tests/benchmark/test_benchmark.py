@@ -45,7 +45,7 @@ def test_ours_is_compared_with_the_faster_baseline_and_with_the_peak():
     answers = {name: [{"first_seconds": 1}, {"speed": speed, "peak_bytes": 2e9}] for name, speed in speeds.items()}
     rows = list(report._rows("small", [report.Contender(name, None, None, answers[name]) for name in speeds]))
     assert rows[0] == ["small", "tuned", "300 tokens/s", "1.50×", "50%", "2.00 GB", "1.0 s"]
-    assert [row[3] for row in rows[1:4]] == ["1.20×", "1.50×", "3.00×"]
+    assert [row[3] for row in rows[1:5]] == ["1.20×", "1.25×", "1.50×", "3.00×"]
 
 
 def test_check_writes_its_file_even_when_a_check_fails(monkeypatch, capsys):
