@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 
 
 class _Messages(logging.Handler):
@@ -32,3 +33,14 @@ def log_once(message: str, level: int = logging.WARNING) -> None:
     """For what is said where a module is built or traced, which Flax and JAX do many times over."""
     if message not in _said:
         log(message, level)
+
+
+@contextlib.contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    messages, recorder = list[str](), logging.Handler(logging.WARNING)
+    recorder.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
+    _logger.addHandler(recorder)
+    try:
+        yield messages
+    finally:
+        _logger.removeHandler(recorder)

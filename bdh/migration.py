@@ -102,6 +102,11 @@ def migrate_identity(values: Mapping[str, Json]) -> dict[str, Json]:
     return {name: value for name, value in values.items() if name != "presets"}
 
 
+def first_lineage(fingerprint: str | None) -> dict[str, Json]:
+    """The data.json of a run that has none. Its data were read and split by the first rules, which it keeps."""
+    return {"complete": False, "fingerprint": fingerprint, "rules": 1}
+
+
 def migrate_role(role: str, path: tuple[str, ...], stored: Collection[str]) -> str:
     """A parameter's role, for resuming a checkpoint whose training state has the `stored` names.
 

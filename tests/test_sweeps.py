@@ -164,18 +164,19 @@ def test_a_users_text_stays_text():
 @pytest.mark.parametrize(
     ("other", "message", "rows"),
     [
-        ({"data": "e"}, "different data", 2),
-        ({"data": "e", "vocabulary": "w"}, "different tokenizers", 2),
-        ({"total": 50}, "at step 20 of 50", 2),
-        ({"changes": {"training.block_size": 8}}, "windows of different lengths", 2),
+        ({"data": "e"}, "validation data", 2),
+        ({"data": "e", "vocabulary": "w"}, "bits_per_byte", 2),
+        ({"total": 50}, "unfinished at step", 2),
+        ({"changes": {"training.block_size": 8}}, "loss compares within", 2),
         ({}, "the setting and the seed of", 1),
     ],
 )
 def test_runs_that_do_not_compare_are_reported(other, message, rows, capsys):
     write_run("runs/a", [2, 1])
     write_run("runs/b", [4, 3], **other)
-    assert [row["seeds"] for row in bdh.compare("runs").rows] == [1] * rows
-    assert message in capsys.readouterr().err
+    comparison = bdh.compare("runs")
+    assert [row["seeds"] for row in comparison.rows] == [1] * rows
+    assert message in (comparison.table() if rows > 1 else capsys.readouterr().err)
 
 
 def test_released_runs_compare_without_their_costs(capsys):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,8 +31,12 @@ class Result:
     name: str
     seed: int
     setting: dict[str, Json]  # by dotted key
-    code: str | None  # these three tell the user's own code, the data and the tokenizer apart
+    notes: dict[str, Json]  # what sets it apart from an ordinary run; None for nothing
+    code: str | None  # these tell apart the user's own code, `training.init_from`'s weights, the data, …
+    first_weights: str | None
     data: str
+    held_out: str
+    objective: str
     vocabulary: str | None
     parameters: int | None
     validations: list[Record]
@@ -58,7 +62,8 @@ def _spread(values: Sequence[float | None]) -> float | None:
 def _grouped(results: Sequence[Result]) -> list[list[Result]]:
     groups: dict[str, list[Result]] = {}
     for result in results:
-        group = groups.setdefault(json.dumps([result.setting, result.code, result.data], sort_keys=True), [])
+        experiment = [result.setting, result.notes, result.code, result.first_weights, result.data]
+        group = groups.setdefault(json.dumps(experiment, sort_keys=True), [])
         if twin := next((other for other in group if other.seed == result.seed), None):
             logger.warning("%s has the setting and the seed of %s, and is left out", result.name, twin.name)
         else:
@@ -67,17 +72,26 @@ def _grouped(results: Sequence[Result]) -> list[list[Result]]:
 
 
 def _labels(firsts: Sequence[Result]) -> list[dict[str, Json]]:
-    """What tells the settings apart: the keys that differ, and if those are not enough, the code or the data."""
+    """What tells the settings apart, what is amiss with a run, and which losses compare."""
+
+    def distinct(*columns: Iterable[Json]) -> int:
+        return len({json.dumps(cells) for cells in zip(*columns, strict=True)})
+
     keys = dict.fromkeys(key for result in firsts for key in result.setting)
-    differing = [key for key in keys if len({json.dumps(result.setting.get(key)) for result in firsts}) > 1]
-    labels = [{key: result.setting.get(key) for key in differing} for result in firsts]
-    for name in ("code", "data"):
+    columns = {key: [result.setting.get(key) for result in firsts] for key in keys}
+    columns |= {"validation data": [result.held_out for result in firsts]}
+    columns = {key: values for key, values in columns.items() if distinct(values) > 1}
+    notes = {key: [result.notes[key] for result in firsts] for key in firsts[0].notes}
+    columns |= {key: values for key, values in notes.items() if any(values)}
+    for name in ("code", "first_weights", "data"):
         values = [getattr(result, name) for result in firsts]
-        if len({json.dumps(each) for each in labels}) < len(
-            {json.dumps(pair) for pair in zip(labels, values, strict=True)}
-        ):
-            labels = [{**label, name: value} for label, value in zip(labels, values, strict=True)]
-    return labels
+        if distinct(values, *columns.values()) > max(distinct(*columns.values()), 1):
+            columns[name] = values
+    # A longer window favours a model, and another tokenizer makes a token another thing.
+    scales = [(r.objective, r.vocabulary, r.held_out, r.setting.get("training.block_size")) for r in firsts]
+    if len(kinds := list(dict.fromkeys(scales))) > 1:
+        columns["loss compares within"] = [f"group {kinds.index(scale) + 1}" for scale in scales]
+    return [{key: values[row] for key, values in columns.items()} for row in range(len(firsts))]
 
 
 def _order(label: dict[str, Json]) -> list[tuple[int, float, str]]:
@@ -90,30 +104,27 @@ class Comparison:
     Attributes:
         rows: for each setting, a dict of the keys that differ, the count of `seeds`, the last validation's `loss`
             with its sample standard deviation `loss_std`, likewise any `accuracy`, and the `parameters`, `tokens`,
-            `flops` and `seconds`. What is unknown is None.
+            `flops` and `seconds`. What is unknown is None. Each objective has a loss of its own, such as `mae loss`.
     """
 
     def __init__(self, results: Sequence[Result]) -> None:
         groups = _grouped(results)
         labelled = zip(_labels([group[0] for group in groups]), groups, strict=True)
         self._settings = sorted(labelled, key=lambda pair: _order(pair[0]))
-        self._metrics = ["loss", *["accuracy"] * any("accuracy" in result.validations[-1] for result in results)]
-        if len({result.vocabulary for result in results}) > 1:
-            logger.warning("These runs have different tokenizers, so their losses do not compare; bits_per_byte may")
-            self._metrics.append("bits_per_byte")
-        if len({(result.vocabulary, result.data) for result in results}) > len({each.vocabulary for each in results}):
-            logger.warning("These runs have different data, so their losses do not compare")
-        elif "bits_per_byte" in self._metrics:
-            logger.warning("Their data may differ too")
-        if len({result.setting.get("training.block_size") for result in results}) > 1:
-            logger.warning("These runs validate on windows of different lengths; longer ones favour a model")
+        self._objectives = sorted({result.objective for result in results})
+        self._metrics = ["accuracy"] * any("accuracy" in result.validations[-1] for result in results)
+        self._metrics += ["bits_per_byte"] * (len({result.vocabulary for result in results} - {None}) > 1)
         self._costs = [name for name in _COSTS if any(name in line for each in results for line in each.costs[-1:])]
         self.rows = [self._row(*setting) for setting in self._settings]
 
     def _row(self, label: dict[str, Json], group: list[Result]) -> dict[str, Json]:
         row = {**label, "seeds": len(group)}
-        for name in self._metrics:
-            values = [result.validations[-1].get(name) for result in group]
+        losses = {f"{each} loss" if len(self._objectives) > 1 else "loss": each for each in self._objectives}
+        for name in (*losses, *self._metrics):
+            applies = losses.get(name, group[0].objective) == group[0].objective
+            values = [
+                each.validations[-1].get("loss" if name in losses else name) if applies else None for each in group
+            ]
             row |= {name: _mean(values), f"{name}_std": _spread(values)}
         row["parameters"] = group[0].parameters
         return row | {name: _mean([result.spent(name)[-1] for result in group]) for name in self._costs}
@@ -154,6 +165,8 @@ class Comparison:
             raise Error(f"these runs can be plotted by {', '.join(['step', *self._costs])}, not by {x}")
         if not any(metric in result.validations[-1] for _, group in self._settings for result in group):
             raise Error(f"these runs' validations have no {metric}")
+        if metric == "loss" and len(self._objectives) > 1:
+            raise Error(f"the losses of {' and '.join(self._objectives)} measure other things; plot those runs apart")
         figure = new_figure(7, 4 + 0.2 * len(self._settings))
         axes = figure.add_subplot(xlabel=_AXES[x], ylabel=tables.plain_text(f"validation {metric}"))
         for index, (label, group) in enumerate(self._settings):

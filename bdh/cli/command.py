@@ -21,7 +21,7 @@ def flag(name: str, help: str, *, required: bool = False, sets: str | None = Non
 class Command(NamedTuple):
     run: Run  # its docstring is the help
     flags: dict[str, Flag]
-    operands: tuple[str, ...]  # a last one that ends in … may repeat
+    operands: tuple[str, ...]  # a last one may repeat if it ends in …, or be left out if it is in brackets
     lists_presets: bool
 
 
@@ -44,7 +44,7 @@ CONFIG = (
     flag("config", "a .py, .toml or .json file, or a preset; repeatable", action="append", metavar="FILE"),
     BACKEND,
 )
-TRUST = flag("trust_code", "run the code of your own parts that a run folder keeps", action="store_true")
+TRUST = flag("trust_code", "let a run folder run its code, fetch its data and follow its links", action="store_true")
 
 
 def workdir(help: str, required: bool = True) -> Flag:

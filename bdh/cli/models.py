@@ -9,7 +9,7 @@ _STEP = flag("step", "latest (the default), best, or a number", default="latest"
 _MODEL = (workdir("the run folder, an exported file, or a hub repository that holds one"), TRUST, _STEP)
 _NEW = workdir("a new run folder")
 _TEXT = (
-    flag("text", "what a language model reads; its validation split by default"),
+    flag("text", "what a language model reads; its own data by default"),
     flag("text_file", "a file that holds that text", metavar="FILE"),
 )
 _SAMPLING = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "seed")
@@ -34,17 +34,24 @@ def generate(flags: argparse.Namespace) -> None:
 
 
 @command(
-    "evaluate",
+    "evaluate [DATA]",
     *CONFIG,
     *_MODEL,
     flag("baselines", "vision: also probe each rollout length, pixels, and no training", action="store_true"),
+    flag("include_trained", "score what the model has trained on too", action="store_true"),
 )
 def evaluate(flags: argparse.Namespace) -> None:
-    """Print a run's metrics over its whole validation split, as JSON."""
+    """Print a run's metrics over its validation split, or over all of DATA, as JSON."""
     from bdh.runs import evaluating
 
-    record = evaluating.evaluate(flags.workdir, flags.step, flags.sources, flags.baselines, trust_code=flags.trust_code)
-    print(json.dumps(record))
+    more = {"data": next(iter(flags.words[1:]), None), "include_trained": flags.include_trained}
+    print(
+        json.dumps(
+            evaluating.evaluate(
+                flags.workdir, flags.step, flags.sources, flags.baselines, **more, trust_code=flags.trust_code
+            )
+        )
+    )
 
 
 @command("analyze", *_MODEL, *_TEXT)

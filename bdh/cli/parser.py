@@ -91,7 +91,8 @@ def _run(arguments: Sequence[str]) -> None:
     if flags.help:
         return _print_help(name)
     given, repeats = len(flags.words) - 1, any(operand.endswith("…") for operand in command.operands)
-    if given < len(command.operands) or (given > len(command.operands) and not repeats):
+    least = sum(not operand.startswith("[") for operand in command.operands)
+    if given < least or (given > len(command.operands) and not repeats):
         parser.error(f"{name} takes {' '.join(command.operands) or 'only flags'}, but got {flags.words[1:]}")
     if overrides and "config" not in command.flags:
         parser.error(f"{name} takes no --config flags")

@@ -40,14 +40,14 @@ def capture(given: Code, key: str) -> Reference:
     assert callable(value)
     if _installed(value) and (isinstance(given, Reference) or _is_importable(value)):
         return given if isinstance(given, Reference) else Reference.of(_import_path(value), value, None)
-    fingerprint = _fingerprint(value)
+    expected = fingerprint(value)
     for find_source in (_module_file, _definitions):
         with contextlib.suppress(LookupError, OSError, SyntaxError, TypeError, Error):
             text, content = find_source(value)
-            if _fingerprint(code.load(text, key, content).value) == fingerprint:
+            if fingerprint(code.load(text, key, content).value) == expected:
                 return Reference.of(text, value, content)
     name = code.name_of(value).strip("<>")
-    header = f"{code.PYTHON} {hashlib.sha256(fingerprint.encode()).hexdigest()}\n"
+    header = f"{code.PYTHON} {hashlib.sha256(expected.encode()).hexdigest()}\n"
     try:
         return Reference.of(f"{name}{code.PICKLE}:{name}", value, header.encode() + _pickled(value))
     except Exception as error:
@@ -161,13 +161,13 @@ def _pickled(value: object) -> bytes:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def _fingerprint(value: object, within: tuple[object, ...] = ()) -> str:
+def fingerprint(value: object, within: tuple[object, ...] = ()) -> str:
     """What an object computes, as far as its code and the values that this uses can tell."""
     if any(value is outer for outer in within):
         return "…"
 
     def of(*parts: object) -> str:
-        return f"({', '.join(_fingerprint(part, (*within, value)) for part in parts)})"
+        return f"({', '.join(fingerprint(part, (*within, value)) for part in parts)})"
 
     if isinstance(value, _LITERALS):
         return repr(value)

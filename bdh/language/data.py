@@ -1,5 +1,6 @@
 """The rows that a language run trains and validates on, whatever their source."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import grain
@@ -10,6 +11,7 @@ from bdh.language.text.corpus import prepare
 from bdh.language.text.packing import PackedDocuments
 from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import Tokenizer
+from bdh.training.lineage import Extent
 
 
 class Rows(Protocol):
@@ -27,6 +29,13 @@ class Rows(Protocol):
     @property
     def summary(self) -> str: ...
 
+    @property
+    def extents(self) -> Sequence[Extent]: ...
+
+    @property
+    def held_out(self) -> tuple[str, int, str]:
+        """What validates, how much of it, and in what unit."""
+
     def epoch(self) -> grain.MapDataset: ...
 
     def stream(self, seed: int, rows: int) -> grain.MapDataset: ...
@@ -34,12 +43,12 @@ class Rows(Protocol):
     def validation(self, rows: int) -> grain.MapDataset: ...
 
 
-def open_rows(config: LanguageConfig, tokenizer: Tokenizer | None = None) -> Rows:
-    """`tokenizer` overrides the configured one."""
+def open_rows(config: LanguageConfig, tokenizer: Tokenizer | None = None, grow: bool = True) -> Rows:
+    """`tokenizer` overrides the configured one. With `grow`, new characters join it."""
     dataset, training = config.dataset, config.training
     if dataset.is_synthetic:
         return synthetic.Synthetic(dataset, training.block_size, tokenizer)
-    corpus = prepare(dataset, tokenizer)
+    corpus = prepare(dataset, tokenizer, grow)
     if dataset.has_answers:
-        return PackedDocuments(corpus, training.block_size)
+        return PackedDocuments(corpus, training.block_size, limited=dataset.lineage.rules > 1)
     return TextWindows(corpus, training.block_size, training.carry_state)

@@ -3,13 +3,15 @@
 import collections
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from bdh.errors import Error, import_extra
 from bdh.language.trained import LanguageModel
 from bdh.logs import log_once
 
 _MAX_TOKENS = 256  # the harness's own default
+
+T = TypeVar("T")
 
 
 def _split(context: str, continuation: str) -> tuple[str, str]:
@@ -35,9 +37,16 @@ def _generation(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Adapter:
+    cache_hook: Any  # from the harness's base class
+
     def __init__(self, lm: LanguageModel) -> None:
         super().__init__()
         self._lm = lm
+
+    def _cached(self, kind: str, requests: Sequence[Any], results: list[T]) -> list[T]:
+        for request, result in zip(requests, results, strict=True):
+            self.cache_hook.add_partial(kind, request.args, result)
+        return results
 
     def _scores(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
         """An empty continuation is certain."""
@@ -47,11 +56,12 @@ class _Adapter:
         return [(0.0, True) if each is None else (-float(each.losses.sum(dtype=float)), each.greedy) for each in found]
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        return self._scores([_split(*request.args[:2]) for request in requests])
+        return self._cached("loglikelihood", requests, self._scores([_split(*each.args[:2]) for each in requests]))
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         """The state carries through a text of any length, so it needs no windows."""
-        return [total for total, _ in self._scores([("", request.args[0]) for request in requests])]
+        totals = [total for total, _ in self._scores([("", request.args[0]) for request in requests])]
+        return self._cached("loglikelihood_rolling", requests, totals)
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         alike, answers = collections.defaultdict(list), dict[int, str]()
@@ -61,7 +71,7 @@ class _Adapter:
             prompts = [requests[index].args[0] for index in indices]
             texts = self._lm.generate(prompts, **json.loads(options))
             answers |= {index: text[len(prompt) :] for index, prompt, text in zip(indices, prompts, texts, strict=True)}
-        return [answers[index] for index in range(len(requests))]
+        return self._cached("generate_until", requests, [answers[index] for index in range(len(requests))])
 
 
 def harness_model(lm: LanguageModel) -> Any:

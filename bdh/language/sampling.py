@@ -92,9 +92,14 @@ class Cursor(NamedTuple):
 
 
 class Sampler:
-    """Holds the compiled programs for one model. If it `ends`, a continuation stops at the tokenizer's end token."""
+    """Holds the compiled programs for one model.
 
-    def __init__(self, model: TokenModel, tokenizer: Tokenizer, ends: bool = False) -> None:
+    If it `ends`, a continuation stops at the tokenizer's end token. A model that `answers` has learned prompts that
+    were tokenized by themselves; any other has learned running text, in which a subword begins with its space.
+    """
+
+    def __init__(self, model: TokenModel, tokenizer: Tokenizer, ends: bool = False, answers: bool = False) -> None:
+        self._answers = answers
         self._model, self._tokenizer, self._stepper = model, tokenizer, make_stepper(model)
         ids = np.arange(model.config.vocab_size or 256)
         self._end = tokenizer.end_token() if ends else None
@@ -125,6 +130,7 @@ class Sampler:
         done: Array,
         count: Array,
         choice: Choice,
+        first: Bool[Array, "B V"] | None,
         candidates: int | None,
     ) -> tuple[Cursor, Array]:
         """`count` more tokens (B, BURST). A token's draw depends on the seed, its row and its number alone."""
@@ -137,7 +143,8 @@ class Sampler:
 
         def pick(index: Array, logits: Array) -> Array:
             chosen = functools.partial(choose, choice=choice, candidates=candidates)
-            return jax.vmap(chosen)(uniforms[index], jnp.where(self._allowed, logits, -jnp.inf))
+            allowed = self._allowed if first is None else self._allowed & (first | (done + index > 0))
+            return jax.vmap(chosen)(uniforms[index], jnp.where(allowed, logits, -jnp.inf))
 
         state, tokens = self._stepper.burst(weights, *cursor, count, pick)
         return Cursor(state, tokens[:, count - 1]), tokens
@@ -175,8 +182,9 @@ class Sampler:
         config: GenerationConfig,
         start: TextState | None = None,
         first_row: int = 0,
+        spaces: Sequence[int] = (),
     ) -> Iterator[np.ndarray]:
-        """Continues non-empty prompts, yielding a few ids (B, count) at a time."""
+        """Continues non-empty prompts, yielding a few ids (B, count) at a time. Each first id begins with `spaces`."""
         variables, window = jax.device_put(variables), config.context_strategy.window
         if start and window:
             raise Error("a sliding context is rebuilt from the text, so it cannot go on from a state; give a prompt")
@@ -186,6 +194,10 @@ class Sampler:
         choice = Choice(*jax.tree.map(np.float32, (config.temperature, config.top_k, config.top_p)))
         candidates = config.top_k and max(64, 2 ** (config.top_k - 1).bit_length())  # few sizes, so few programs
         weights, done = self._stepper.arrange(variables, len(held)), 0
+        first = None
+        if any(spaces) and self.spaces is not None:
+            leading = np.pad(self.spaces, (0, len(self._allowed) - len(self.spaces)))
+            first = leading >= np.pad(spaces, (0, len(held) - len(spaces)))[:, None]
         while done != config.max_tokens:
             count = BURST if config.max_tokens < 0 else min(BURST, config.max_tokens - done)
             if window:
@@ -195,7 +207,7 @@ class Sampler:
                     held = [new or old for new, old in zip(kept, held, strict=True)]
                 count = min(count, window + 1 - max(map(len, held)))
             cursor, burst = self._burst(
-                weights, cursor, config.seed, first_row, np.uint32(done), count, choice, candidates=candidates
+                weights, cursor, config.seed, first_row, np.uint32(done), count, choice, first, candidates=candidates
             )
             ids = np.asarray(burst)[:, :count]
             if window:
@@ -213,18 +225,34 @@ class Sampler:
     ) -> Iterator[list[str]]:
         """Yields each prompt's next stretch of text, in whole characters."""
         encoded = [self._tokenizer.encode(prompt).tolist() for prompt in prompts]
+        spaces = [self._last_spaces(ids) for ids in encoded]  # which the model is to write, as part of a word
+        encoded = [ids[:-1] if count else ids for ids, count in zip(encoded, spaces, strict=True)]
         decoders = [self._tokenizer.decoder() for _ in prompts]
         for decoder, ids in zip(decoders, encoded, strict=True):
             before = [*start.tail, *ids] if start else ids  # a subword's spacing depends on it
             collections.deque(map(decoder, before), maxlen=0)
-        stoppers = [Stopper(config.stop) for _ in prompts]
-        for burst in self.tokens(variables, [self.after(start, ids) for ids in encoded], config, start, first_row):
+        stoppers, leads = (
+            [Stopper(config.stop, skip=count) for count in spaces],
+            [self.after(start, i) for i in encoded],
+        )
+        for burst in self.tokens(variables, leads, config, start, first_row, spaces):
             rows = zip(stoppers, decoders, burst.tolist(), strict=True)
             yield [self._text(*row) for row in rows]
             if all(stopper.stopped for stopper in stoppers):
                 return
         if any(rests := [stopper.finish() for stopper in stoppers]):
             yield rests
+
+    @functools.cached_property
+    def spaces(self) -> Int[np.ndarray, " V"] | None:
+        """Those that each token begins with, if a token may reach from a prompt into its continuation."""
+        return None if self._answers else self._tokenizer.leading_spaces()
+
+    def _last_spaces(self, ids: list[int]) -> int:
+        """How many the last token has, if it has nothing else."""
+        if not ids or self.spaces is None or not self.spaces[ids[-1]]:
+            return 0
+        return 0 if self._tokenizer.decode(ids[-1:]).strip(" ") else int(self.spaces[ids[-1]])
 
     def _text(self, stopper: Stopper, decoder: Decoder, ids: list[int]) -> str:
         if self._end not in ids:

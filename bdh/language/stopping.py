@@ -6,11 +6,13 @@ from collections.abc import Sequence
 class Stopper:
     """Holds back the end of the text for as long as a stop string may begin there."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held, self.stopped = stops, "", False
+    def __init__(self, stops: Sequence[str], skip: int = 0) -> None:
+        """The first `skip` characters are dropped."""
+        self._stops, self._skip, self._held, self.stopped = stops, skip, "", False
 
     def feed(self, piece: str) -> str:
         """The text that is now certain."""
+        piece, self._skip = piece[self._skip :], max(self._skip - len(piece), 0)
         if self.stopped or not self._stops:
             return "" if self.stopped else piece
         text = self._held + piece

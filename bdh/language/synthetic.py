@@ -97,6 +97,7 @@ class Synthetic:
             raise Error(f"the run's vocabulary is not that of dataset.type={config.type} with {self._symbols} symbols")
         self.summary = f"{config.type} examples of {self._symbols} symbols, made afresh"
         self.fingerprint = digest([config.type, self._symbols, config.pairs, config.distance, config.copied])
+        self.extents, self.held_out = (), (config.type, config.max_records or _VALIDATION, "examples")
 
     def _examples(self, *seeds: int) -> Callable[[int], Window]:
         def example(index: int) -> Window:

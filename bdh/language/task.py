@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import grain
 import jax
@@ -25,6 +25,7 @@ from bdh.language.sampling import Sampler
 from bdh.layer import sharding, stock
 from bdh.layer.chips import chip_of
 from bdh.layer.context import DATA_AXIS, NEURON_AXIS, density_samples
+from bdh.training.lineage import Extent
 from bdh.training.task import Artifact, Context, Outputs, Task, Variables, changing, with_added_losses
 
 logger = logging.getLogger(__name__)
@@ -101,7 +102,9 @@ class NextTokenTask(Task):
 
         by_token = {"accuracy": correct} if "answers" in batch else {}
         if not context.train:
-            by_token["bytes"] = jnp.asarray(self.data.tokenizer.byte_lengths())[targets]
+            tokenizer = self.data.tokenizer
+            end = tokenizer.end_token() if self.config.dataset.marks_ends else -1  # which is no text
+            by_token["bytes"] = jnp.asarray(tokenizer.byte_lengths())[targets] * (targets != end)
         if "answers" not in batch:
             late = jnp.arange(counted.shape[1]) >= counted.shape[1] // 2
             by_token |= {"late_nats": losses * late, "late_share": late}
@@ -164,7 +167,7 @@ class NextTokenTask(Task):
 
     @functools.cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.model, self.data.tokenizer, self.config.dataset.marks_ends)
+        return Sampler(self.model, self.data.tokenizer, self.config.dataset.marks_ends, self.config.dataset.has_answers)
 
     def _has_artifacts(self, final: bool) -> bool:
         return final and self.config.generation.max_tokens != 0 and not self.config.dataset.is_synthetic
@@ -175,6 +178,12 @@ class NextTokenTask(Task):
             return {}
         [continuation] = self._sampler.generate(variables, [generation.prompt], generation)
         return {"sample": generation.prompt + continuation}
+
+    def _extents(self) -> Sequence[Extent]:
+        return self.data.extents
+
+    def _held_out(self) -> tuple[str, int, str]:
+        return self.data.held_out
 
     def files(self) -> Mapping[str, str]:
         return {"vocab.json": self.data.tokenizer.to_json()}

@@ -3,10 +3,15 @@
 import abc
 import base64
 import codecs
+import contextlib
+import copy
 import dataclasses
+import itertools
 import json
 import logging
+import operator
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -57,10 +62,11 @@ class TokenizerConfig(Options):
 class Tokenizer(abc.ABC):
     vocab_size: int
     unused: tuple[int, ...] = ()  # ids that training never predicts, so sampling leaves them out
+    lossy = False  # whether text that it cannot spell passes
 
     @abc.abstractmethod
     def encode_pieces(self, pieces: Sequence[str]) -> tuple[TokenIds, Sequence[int]]:
-        """The ids of all pieces, joined, and how many each piece has."""
+        """The ids of all pieces, joined, and how many each piece has. Text that it cannot spell is an error."""
 
     @abc.abstractmethod
     def decoder(self) -> Decoder:
@@ -80,8 +86,19 @@ class Tokenizer(abc.ABC):
     def end_token(self) -> int:
         """The id that ends a document or an answer, where the data marks those."""
 
+    def leading_spaces(self) -> Int[np.ndarray, " V"] | None:
+        """The spaces that each id begins with; None if a space is always a token of its own."""
+        return None
+
+    def reader(self, growing: bool = False, lossy: bool = False) -> "Tokenizer":
+        """A copy for reading one text."""
+        twin = copy.copy(self)
+        twin.lossy = lossy
+        return twin
+
     def encode(self, text: str) -> TokenIds:
-        return self.encode_pieces([text])[0].astype(np.int32)
+        """For a prompt, in which a character that it cannot spell does little harm."""
+        return self.reader(lossy=True).encode_pieces([text])[0].astype(np.int32)
 
 
 class CharTokenizer(Tokenizer):
@@ -91,15 +108,24 @@ class CharTokenizer(Tokenizer):
         self.chars, self.bos, self.eos, self.pad, self.unk = list(chars), bos, eos, pad, unk
         self.unused = (bos, eos, pad) if unk is None else (bos, eos, pad, unk)
         self.growing = False  # whether new characters join the vocabulary
-        self._reported: set[str] = set()
         self._ids = np.full(0x110000, -1, np.int32)
-        self._ids[[ord(char) for char in self.chars]] = np.arange(len(self.chars))
+        plain = [index for index in range(len(self.chars)) if index not in self.unused]
+        self._ids[[ord(self.chars[index]) for index in plain]] = plain
 
     @classmethod
     def empty(cls, include_unknown: bool) -> "CharTokenizer":
-        tokenizer = cls("\0\1\2\3", unk=3) if include_unknown else cls("\0\1\2")
-        tokenizer.growing = True
-        return tokenizer
+        return cls("\0\1\2\3", unk=3) if include_unknown else cls("\0\1\2")
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.chars) == len(self.unused)
+
+    def reader(self, growing: bool = False, lossy: bool = False) -> "CharTokenizer":
+        twin = CharTokenizer(self.chars, self.bos, self.eos, self.pad, self.unk)
+        twin.growing, twin.lossy = growing, lossy
+        if lossy:
+            twin._ids[[ord(self.chars[index]) for index in self.unused]] = self.unused
+        return twin
 
     @property
     def vocab_size(self) -> int:  # type: ignore[override]
@@ -114,28 +140,22 @@ class CharTokenizer(Tokenizer):
                 self._ids[[ord(char) for char in strangers]] = len(self.chars) + np.arange(len(strangers))
                 self.chars += strangers
                 ids = self._ids.take(points)
+            elif self.lossy and self.unk is not None:
+                ids[ids < 0] = self.unk
             else:
-                ids[ids < 0] = self._unknown(strangers)
+                raise Error(
+                    f"the characters {''.join(strangers[:20])!r} are not in the vocabulary, so a score would leave "
+                    "them out; remove them, or fine-tune on text that has them"
+                )
         return ids, [len(piece) for piece in pieces]
 
-    def _unknown(self, strangers: list[str]) -> int:
-        """The id for characters outside the vocabulary, with a warning for each new one."""
-        if self.unk is None:
-            raise Error(
-                f"the characters {''.join(strangers[:20])!r} are not in the vocabulary, which has no unknown token; "
-                "remove them, or build a new vocabulary (unset dataset.tokenizer.vocab_path)"
-            )
-        if new := "".join(char for char in strangers if char not in self._reported):
-            logger.warning("The characters %r are not in the vocabulary and become the unknown token", new[:20])
-            self._reported.update(new)
-        return self.unk
-
     def encode(self, text: str) -> TokenIds:
-        self._reported.clear()
-        if self.unk is None and (strangers := "".join(sorted(set(text) - set(self.chars)))):
-            logger.warning("The characters %r are not in the vocabulary and are left out", strangers[:20])
-            text = text.translate(dict.fromkeys(map(ord, strangers)))
-        return super().encode(text)
+        points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+        ids = self._ids.take(points)
+        if strangers := "".join(map(chr, np.unique(points[ids < 0]).tolist())):
+            fate = "are left out" if self.unk is None else "become the unknown token"
+            logger.warning("The characters %r are not in the vocabulary and %s", strangers[:20], fate)
+        return ids[ids >= 0] if self.unk is None else np.where(ids < 0, np.int32(self.unk), ids)
 
     def decoder(self) -> Decoder:
         return lambda token: "\ufffd" if token == self.unk else self.chars[token]
@@ -144,7 +164,8 @@ class CharTokenizer(Tokenizer):
         return "".join(map(self.decoder(), np.asarray(ids).tolist()))
 
     def byte_lengths(self) -> Int[np.ndarray, " V"]:
-        return np.array([len(char.encode("utf-8", "surrogatepass")) for char in self.chars])
+        lengths = np.array([len(char.encode("utf-8", "surrogatepass")) for char in self.chars])
+        return np.where(np.arange(len(lengths)) == self.eos, 0, lengths)
 
     def end_token(self) -> int:
         return self.eos
@@ -214,6 +235,9 @@ class SubwordTokenizer(Tokenizer):
     def byte_lengths(self) -> Int[np.ndarray, " V"]:
         return np.array([len(spelling) for spelling in self._bytes])
 
+    def leading_spaces(self) -> Int[np.ndarray, " V"]:
+        return np.array([len(spelling) - len(spelling.lstrip(b" ")) for spelling in self._bytes])
+
     def end_token(self) -> int:
         return self._inner.eos_id()
 
@@ -231,10 +255,18 @@ class PretrainedTokenizer(Tokenizer):
         self._compiled = hasattr(parsed, "compile")  # the interface of tokenizers 1.0 and later
         self._inner = parsed.compile() if self._compiled else parsed
         self.vocab_size = max(self._inner.get_vocab().values()) + 1
+        self._is_byte_level = "ByteLevel" in json.dumps(definition.get("decoder"))
+
+    def for_running_text(self) -> "PretrainedTokenizer":
+        """Llama's and others begin each text with a space, which would go before every record and continuation."""
+        parts = {name: self._definition.get(name) for name in ("normalizer", "pre_tokenizer", "decoder")}
+        return PretrainedTokenizer(self._definition | {name: _without_first_space(parts[name]) for name in parts})
 
     def encode_pieces(self, pieces: Sequence[str]) -> tuple[TokenIds, Sequence[int]]:
         encode = self._inner.encode_batch if self._compiled else self._inner.encode_batch_fast
         encoded = [each.ids for each in encode(list(pieces), add_special_tokens=False)]
+        for piece, ids in () if self.lossy else zip(pieces, encoded, strict=True):
+            _check_kept(piece, self._inner.decode(ids, skip_special_tokens=False))
         return np.array([token for ids in encoded for token in ids], np.int32), [len(ids) for ids in encoded]
 
     def decoder(self) -> Decoder:
@@ -249,15 +281,22 @@ class PretrainedTokenizer(Tokenizer):
 
     def byte_lengths(self) -> Int[np.ndarray, " V"]:
         """Exact for byte-level and SentencePiece vocabularies; WordPiece does not keep spaces, so it assumes one."""
-        byte_level = "ByteLevel" in json.dumps(self._definition.get("decoder"))
         word_piece = self._definition["model"].get("type") == "WordPiece"
         lengths = np.zeros(self.vocab_size, int)
         for token, index in self._inner.get_vocab().items():
             if word_piece:
                 token = token[2:] if token.startswith("##") else " " + token
             spelled = re.sub(r"^<0x[0-9A-F]{2}>$", "?", token).replace("▁", " ")
-            lengths[index] = len(token) if byte_level else len(spelled.encode())
+            lengths[index] = len(token) if self._is_byte_level else len(spelled.encode())
+        with contextlib.suppress(Error):
+            lengths[self.end_token()] = 0
         return lengths
+
+    def leading_spaces(self) -> Int[np.ndarray, " V"]:
+        counts, sign = np.zeros(self.vocab_size, int), "Ġ" if self._is_byte_level else "▁"
+        for token, index in self._inner.get_vocab().items():
+            counts[index] = len(token) - len(token.lstrip(f"{sign} "))
+        return counts
 
     def end_token(self) -> int:
         vocabulary = self._inner.get_vocab()
@@ -268,6 +307,32 @@ class PretrainedTokenizer(Tokenizer):
 
     def to_json(self) -> str:
         return json.dumps({"type": "pretrained", "tokenizer": self._definition})
+
+
+def _check_kept(text: str, returned: str) -> None:
+    """Unicode has several spellings for an accent, and SentencePiece two for a space."""
+    if text != returned:
+        text, returned = (unicodedata.normalize("NFC", each).replace("▁", " ").lstrip(" ") for each in (text, returned))
+    if text != returned:
+        same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, text, returned)))
+        before, after = (each[max(same - 10, 0) : same + 10] for each in (text, returned))
+        raise Error(
+            f"this tokenizer's vocabulary loses text: {before!r} comes back as {after!r}; use one that keeps all, "
+            "such as openai-community/gpt2 or dataset.tokenizer.type=subword"
+        )
+
+
+def _without_first_space(part: Json) -> Json:
+    """A part of a tokenizer.json that neither puts a space before a text nor takes that off again."""
+    if isinstance(part, list):
+        return [kept for kept in map(_without_first_space, part) if kept is not None]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend" or (part.get("type"), part.get("content")) == ("Strip", " "):
+        return None
+    changes: dict[str, Json] = {"Metaspace": {"prepend_scheme": "never"}, "ByteLevel": {"add_prefix_space": False}}
+    kept = {name: _without_first_space(value) for name, value in part.items() if name != "add_prefix_space"}
+    return kept | changes.get(part.get("type", ""), {})
 
 
 def read_tokenizer(path: Path | epath.Path) -> Tokenizer:
@@ -290,7 +355,8 @@ def parse_tokenizer(text: str | bytes, path: Path | epath.Path) -> Tokenizer:
         if values.get("type") == "byte":
             return ByteTokenizer(values["add_special_tokens"])
         chars, special = values["chars"], [values["bos"], values["eos"], values["pad"], values.get("unk")]
-        if len(set(chars)) != len(chars) or any(len(char) != 1 for char in chars):
+        plain = [char for index, char in enumerate(chars) if index not in special]
+        if len(set(plain)) != len(plain) or any(len(char) != 1 for char in chars):
             raise ValueError("chars must be distinct single characters")
         if any(index not in range(len(chars)) for index in special[: 3 if special[3] is None else 4]):
             raise ValueError("bos, eos, pad and unk must be positions in chars")
@@ -303,14 +369,15 @@ def parse_tokenizer(text: str | bytes, path: Path | epath.Path) -> Tokenizer:
 
 
 def make_tokenizer(config: TokenizerConfig, vocabulary: Path | None) -> Tokenizer | None:
-    """The configured tokenizer. Without a `vocabulary` file, a char one grows as it reads, and subwords give None."""
+    """The configured tokenizer. Without a `vocabulary` file, a char one is empty, and subwords give None."""
     if config.type == "byte":
         return ByteTokenizer(config.add_special_tokens)
     if config.name:
         path = Path(config.name).expanduser()
         if not path.is_file() and path.suffix.lower() == ".json":
             raise Error(f"{config.prefix}name: {path} does not exist")
-        return read_tokenizer(path if path.is_file() else model_file(config.name, "tokenizer.json"))
+        found = read_tokenizer(path if path.is_file() else model_file(config.name, "tokenizer.json"))
+        return found.for_running_text() if isinstance(found, PretrainedTokenizer) else found
     if vocabulary is None or not vocabulary.exists():
         return CharTokenizer.empty(config.include_unknown) if config.type == "char" else None
     tokenizer = read_tokenizer(vocabulary)

@@ -17,7 +17,7 @@ from bdh.language.config import LanguageConfig
 from bdh.language.reading import TextState
 from bdh.language.sampling import GenerationConfig, Sampler
 from bdh.language.scoring import Score, Scorer
-from bdh.language.tokenizers import Tokenizer
+from bdh.language.tokenizers import TokenIds, Tokenizer
 from bdh.layer.edits import Edit, with_edit
 from bdh.training.run_folder import PathLike
 from bdh.training.task import Variables
@@ -41,7 +41,7 @@ class LanguageModel:
         self.model = make_model(config.model, vocab_size, config.training.block_size)
         self.variables, self.tokenizer, self.step = jax.device_put(variables), tokenizer, step
         self._defaults, self._digested = config.generation, (list[object](), "")
-        self._sampler = Sampler(self.model, tokenizer, config.dataset.marks_ends)
+        self._sampler = Sampler(self.model, tokenizer, config.dataset.marks_ends, config.dataset.has_answers)
         self._scorer = Scorer(self.model, tokenizer)
 
     @property
@@ -219,8 +219,8 @@ class LanguageModel:
 
         Args:
             text: what is scored, of any length; or a list of those.
-            context: what comes before it and is not scored; or a list of those. It is tokenized by itself, and
-                an empty one stands for a line break.
+            context: what comes before it and is not scored; or a list of those. An empty one stands for a line
+                break. The two are tokenized together, and a subword that reaches into the text is scored.
             state: from `read`; the context and the text follow what was read.
             edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
 
@@ -244,12 +244,21 @@ class LanguageModel:
             raise Error(f"there are {len(texts)} texts but {len(contexts)} contexts; give one context, or one for each")
         bare, rows, counted = context is None and self._checked(state) is None, [], []
         for before, scored in zip(contexts, texts, strict=True):
-            ids = self.tokenizer.encode(scored)
+            head, ids = self._encoded(before, scored)
             if len(ids) < 1 + bare:
                 raise Error(f"scoring needs a text of at least {'two tokens' if bare else 'one token'}, not {len(ids)}")
-            lead = [] if bare else self._sampler.after(self._checked(state), self.tokenizer.encode(before).tolist())
+            lead = [] if bare else self._sampler.after(self._checked(state), head.tolist())
             rows.append(np.append(np.array(lead, np.int32), ids))
             counted.append(len(ids) - bare)
         memory = state.memory if state else self.model.initial_state(1)
         scores = self._scorer.scores(with_edit(self.variables, edit), rows, counted, memory)
         return scores[0] if one_text and one_context else scores
+
+    def _encoded(self, context: str, text: str) -> tuple[TokenIds, TokenIds]:
+        head = self.tokenizer.encode(context)
+        if self._sampler.spaces is None or not text:
+            return head, self.tokenizer.encode_pieces([text])[0].astype(np.int32)
+        ids = self.tokenizer.encode_pieces([context + text])[0]
+        common = min(len(head), len(ids))
+        shared = int(np.append(head[:common] != ids[:common], True).argmax())
+        return ids[:shared], ids[shared:]

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from etils import epath
@@ -18,13 +18,13 @@ from bdh.language.data import open_rows
 from bdh.language.text.corpus import prepare
 from bdh.language.text.encodings import open_text
 from bdh.language.trained import LanguageModel
-from bdh.runs import configs, exchange, loading
+from bdh.runs import configs, exchange, loading, origins, privacy
 from bdh.runs.exports import open_model
+from bdh.runs.kinds import kind_named, with_dataset
 from bdh.runtime.cache import cache_folder
 from bdh.runtime.files import write_atomically
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, PathLike, RunFolder
-from bdh.vision.config import VisionConfig
 from bdh.vision.data import sources
 from bdh.vision.data.config import ImagesConfig
 from bdh.vision.data.decoding import TooLarge, Unreadable
@@ -32,6 +32,7 @@ from bdh.vision.data.decoding import TooLarge, Unreadable
 logger = logging.getLogger(__name__)
 
 _LARGEST = 1024  # pixels a side of the report's pictures, which are all in memory at once
+_STRETCHES = 10
 
 
 def given_text(text: str | None, file: str | None) -> str | None:
@@ -49,28 +50,46 @@ def given_text(text: str | None, file: str | None) -> str | None:
         raise Error(f"--text_file: {str(error).partition('; set dataset.')[0]}; give a UTF-8 text file") from error
 
 
-def default_text(folder: RunFolder, lm: LanguageModel, trust_code: bool, tokens: int = 2000) -> tuple[str, str]:
+def _own_data(folder: RunFolder, trust_code: bool) -> Any:
+    """The run's config, if its data are as they were. Otherwise it could name any of the user's files."""
+    lineage, config = folder.lineage(), configs.stored(folder, (), trust_code, reads_data=True)
+    if not lineage.fingerprint or privacy.withholds_data(folder.stored_config()):
+        raise Error("it keeps none")
+    config = with_dataset(config, lineage=lineage)
+    if not origins.is_own(config, lineage, kind_named(config.kind).read(config, folder).fingerprint):
+        raise Error("they have changed since the run")
+    return config
+
+
+def default_text(
+    folder: RunFolder, lm: LanguageModel, trust_code: bool, tokens: int = 2000, split: str = "validation"
+) -> tuple[str, str]:
     """A text to read, and where it is from."""
-    if folder.identity().data != IMPORTED:
-        try:
-            config = cast(LanguageConfig, configs.stored(folder, (), trust_code))
-            if config.dataset.is_synthetic:
-                return lm.tokenizer.decode(open_rows(config).validation(1)[0]["tokens"]), "a validation example"
-            valid = prepare(config.dataset, lm.tokenizer).valid
-            return lm.tokenizer.decode(valid[:tokens]), "the start of the validation split"
-        except Error as error:
-            logger.warning("The run's data is out of reach, so the model reads its own sample: %s", error)
-    logger.info("Sampling %d tokens to read", tokens)
+    try:
+        config = _own_data(folder, trust_code)
+        if config.dataset.is_synthetic:
+            rows = open_rows(config).epoch() if split == "training" else open_rows(config).validation(1)
+            return lm.tokenizer.decode(rows[0]["tokens"]), f"a {split} example"
+        corpus = prepare(config.dataset, lm.tokenizer)
+        if split == "training":
+            parts = [part[: tokens // _STRETCHES] for part in np.array_split(corpus.train, _STRETCHES)]
+            return lm.tokenizer.decode(np.concatenate(parts)), "stretches of the training split"
+        return lm.tokenizer.decode(corpus.valid[:tokens]), "the start of the validation split"
+    except Error as error:
+        level = logging.WARNING if folder.identity().data != IMPORTED else logging.INFO
+        logger.log(level, "The run's data are out of reach, so the model reads its own sample: %s", error)
     return lm.generate(max_tokens=tokens, temperature=1.0, stop=()), "the model's own sample"
 
 
-def _default_pictures(config: VisionConfig, count: int = 128) -> tuple[list[Image.Image], str]:
+def _default_pictures(
+    folder: RunFolder, size: int, trust_code: bool, count: int = 128
+) -> tuple[list[Image.Image], str]:
     """Pictures to look at, and where they are from."""
     try:
-        listing, origin = sources.locate(config.dataset, config.canvas.size).val, "from the validation split"
+        listing, origin = sources.locate(_own_data(folder, trust_code).dataset, size).val, "from the validation split"
     except Error as error:
-        logger.warning("The run's data is out of reach, so the model sees generated shapes: %s", error)
-        listing, origin = sources.locate(ImagesConfig(), config.canvas.size).val, "generated shapes"
+        logger.warning("The run's data are out of reach, so the model sees generated shapes: %s", error)
+        listing, origin = sources.locate(ImagesConfig(), size).val, "generated shapes"
     pictures = []
     for index in np.random.default_rng(0).permutation(len(listing.items))[:count]:
         with contextlib.suppress(Unreadable, TooLarge):
@@ -110,7 +129,8 @@ def analyze(
         if text is not None:
             raise Error(f"{workdir} is a vision run, which reads no text")
         model = loading.load(workdir, step, trust_code=trust_code)
-        markup = vision_report.render(model, name, list(folder.history()), *_default_pictures(model._config))
+        pictures = _default_pictures(folder, model._config.canvas.size, trust_code)
+        markup = vision_report.render(model, name, list(folder.history()), *pictures)
     else:
         lm = loading.open_language_run(workdir, step, trust_code=trust_code)
         text, origin = default_text(folder, lm, trust_code) if text is None else (text, "your own")
@@ -149,5 +169,7 @@ def merge(
     config = cast(LanguageConfig, configs.stored(open_model(first)))
     multiplier = sum(lm.model.config.mlp_internal_dim_multiplier for lm in (one, other))
     model = dataclasses.replace(config.model, mlp_internal_dim_multiplier=multiplier)
-    exchange.write_run(folder, dataclasses.replace(config, model=model), variables, one.tokenizer)
+    own, theirs = (origins.lineage_of(open_model(parent), trust_code) for parent in (first, second))
+    lineage = dataclasses.replace(own.joined(theirs.trained.items()), complete=own.complete and theirs.complete)
+    exchange.write_run(folder, dataclasses.replace(config, model=model), variables, one.tokenizer, lineage)
     return folder.path

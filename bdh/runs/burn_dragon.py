@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 # A TOML file with a key that only burn_dragon has is its base file, and brings these.
 _DEFAULTS = {"optimizer.type": "adamw", "model.memory_span": None}
 _NO_MEANING = {
-    "fast_train": "the tuned path serves all training",
+    "fast_train": "all training takes the same code",
     "context_strategy": "training reads whole blocks; see training.carry_state",
 }
 

@@ -1,8 +1,9 @@
 """Finding runs, and reading from them what a comparison needs."""
 
 import logging
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,14 @@ from bdh.config.layers import flatten
 from bdh.config.options import walk
 from bdh.errors import Error
 from bdh.json_types import Json
+from bdh.language.tokenizers import read_tokenizer
 from bdh.runs.kinds import kind_named
 from bdh.runtime.buckets import entries
 from bdh.runtime.cache import digest
 from bdh.runtime.files import replacing
 from bdh.runtime.listing import is_stray
 from bdh.training import checkpoints, stored_code
+from bdh.training.events import Record
 from bdh.training.run_folder import PathLike, RunFolder
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DEPTH = 4  # of folders below a given one
+_SMALL_LOSS = 0.5  # below it, a batch may well have twice the loss of another
 _FREE_BUT_TELLING = ("dataset.", "training.init_from", "training.early_stopping_patience")
 
 
@@ -60,23 +64,58 @@ def _parameters(folder: RunFolder) -> int | None:
     )
 
 
+def _stopped_early(folder: RunFolder, losses: Sequence[float | None], patience: int | None) -> bool:
+    if not (patience and losses):
+        return False
+    if folder.has_checkpoint():
+        return checkpoints.latest_progress(folder.checkpoints).stale >= patience
+    judged = [math.inf if loss is None else loss for loss in losses]
+    return len(judged) - 1 - judged.index(min(judged)) >= patience
+
+
+def _diverged(folder: RunFolder, training: Sequence[float | None], last: Record) -> bool:
+    """Whether the loss is no number, or training has ended far above its start or, in language, above guessing."""
+    vocabulary = folder.path / "vocab.json"
+    if last.get("loss", 0) is None or None in training[-1:]:
+        return True
+    limits = [2 * loss for loss in training[:1] if loss and loss > _SMALL_LOSS]
+    limits += [1.5 * math.log(read_tokenizer(vocabulary).vocab_size)] if "perplexity" in last else []
+    return any((loss or 0) > limit for loss in training[-1:] for limit in limits)
+
+
 def _result(folder: RunFolder) -> Result | None:
-    identity, setting = folder.identity(), _setting(folder)
-    validations = [record for record in folder.history() if record["split"] == "valid"]
-    if not validations:
-        logger.warning("%s has had no validation, and is left out", folder.path)
+    identity, setting, lineage = folder.identity(), _setting(folder), folder.lineage()
+    training, validations, step = list[float | None](), list[Record](), 0
+    for record in folder.history():
+        step = record["step"]
+        training = [*training[:1], record["loss"]] if record["split"] == "train" else training
+        validations += [record] * (record["split"] == "valid")
+    if not step:
+        logger.warning("%s has not trained, and is left out", folder.path)
         return None
+    losses = [record["loss"] for record in validations]
+    validations = validations or [{"step": step}]
     step, vocabulary = validations[-1]["step"], folder.path / "vocab.json"
+    patience = setting["training.early_stopping_patience"]
+    finished = step >= identity.total_steps or _stopped_early(folder, losses, patience)
+    starts = list(folder.lines(folder.starts))
+    starts = starts[max((index for index, start in enumerate(starts) if not start["step"]), default=0) :]
+    code = (identity.subclass, *(start.get("task_code") for start in starts), stored_code.digest_of(folder.path))
     steps = {record["step"] for record in validations}
-    finished = step >= identity.total_steps or bool(setting["training.early_stopping_patience"])
-    if not finished:
-        logger.warning("%s is at step %d of %d, and gets a row apart", folder.path, step, identity.total_steps)
     return Result(
         name=str(folder.path),
         seed=setting.pop("seed"),
-        setting=setting | {"unfinished at step": None if finished else step},
-        code=" ".join(filter(None, (identity.subclass, stored_code.digest_of(folder.path)))) or None,
+        setting=setting,
+        notes={
+            "lengthened from": [start["lengthened_from"] for start in starts if start.get("lengthened_from")] or None,
+            "unfinished at step": None if finished else step,
+            "diverged": _diverged(folder, training, validations[-1]) or None,
+        },
+        code=" ".join(dict.fromkeys(filter(None, code))) or None,
+        first_weights=starts[0].get("first_weights") if starts else None,
         data=identity.data,
+        held_out=(lineage.held_out or identity.data)[:6],
+        objective=setting.get("mode.type") or identity.task,
         vocabulary=digest(vocabulary.read_bytes()) if vocabulary.exists() else None,
         parameters=_parameters(folder),
         validations=validations,
@@ -107,7 +146,7 @@ def compare(*folders: PathLike) -> Comparison:
             raise Error(f"{folder.path} {'holds no runs' if folder.path.exists() else 'does not exist'}")
         found |= {run.path: run for run in under}
     if not (results := [result for result in map(_result, found.values()) if result]):
-        raise Error("there is no validated run to compare")
+        raise Error("there is no trained run to compare")
     return Comparison(results)
 
 

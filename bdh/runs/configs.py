@@ -13,13 +13,13 @@ from bdh.config import files, in_effect, to_dict
 from bdh.config.layers import Layer, Source, flatten, nest, report_unused, resolve
 from bdh.config.options import as_mapping, walk
 from bdh.errors import Error
-from bdh.runs import burn_dragon, burn_dragon_vision
+from bdh.runs import burn_dragon, burn_dragon_vision, trust
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import KINDS, Kind, kind_named
 from bdh.runtime.config import RuntimeConfig, environment_layer
 from bdh.training import stored_code
 from bdh.training.config import RunConfig
-from bdh.training.run_folder import LENGTH_KEYS, RunFolder
+from bdh.training.run_folder import LENGTH_KEYS, WRITTEN, RunFolder
 
 _OF_ONE_PROCESS = dict.fromkeys(("runtime.coordinator", "runtime.num_processes", "runtime.process_id"))
 _STATED_OTHERWISE = ("training.max_iters", "optimizer.learning_rate")  # by epochs and initial_lr, which is no mistake
@@ -78,17 +78,33 @@ def stated(
     layers = [*below, *(own or _inherited(kind, given)), *given, Source("", {"kind": name})]
     config = _resolve(kind, [base, *layers], trust_code, resumed)
     _report_unused(config, base, [each for each in layers if each.layer != base.layer])
-    return config
+    if resumed and (resumed.path / "run.json").exists():
+        trust.check_links(resumed, WRITTEN, "write through", trust_code)
+    return _trusted(config, layers, trust.FETCHES | trust.WRITES, trust_code)
 
 
-def stored(folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = False) -> RunConfig:
+def stored(
+    folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = False, reads_data: bool = False
+) -> RunConfig:
     """A run's config to act on, under the present machine's runtime and with any further layers."""
     own = _own_config(folder, {"runtime": None})
     kind = kind_named(own.layer.get("kind"))
     layers = [own, _environment(), *(each for source in sources for each in _read(source, kind.presets))]
     config = _resolve(kind, layers, trust_code)
     _report_unused(config, own, layers)
-    return in_effect(config)
+    return in_effect(_trusted(config, layers, trust.FETCHES, trust_code) if reads_data else config)
+
+
+def values_of(sources: Sequence[Any], kind_name: str) -> dict[str, Any]:
+    """What the sources themselves set, by dotted key."""
+    layers = (each for source in sources for each in _read(source, kind_named(kind_name).presets))
+    return {key: value for each in layers for key, value in flatten(each.layer).items()}
+
+
+def _trusted(config: RunConfig, layers: Sequence[Source], asks: dict[str, str], trust_code: bool) -> RunConfig:
+    last = {key: each.run for each in layers for key in flatten(each.layer)}
+    run = next((each.run for each in reversed(layers) if each.run), None)
+    return trust.checked(config, run, [key for key in last if not last[key]], asks, trust_code) if run else config
 
 
 def runtime_of(sources: Sequence[Any]) -> RuntimeConfig:
@@ -101,8 +117,13 @@ def runtime_of(sources: Sequence[Any]) -> RuntimeConfig:
 def _read(source: Any, group: str) -> list[Source]:
     if isinstance(source, str | os.PathLike):
         path = files.locate(source, group)
-        if path.resolve().name == "config.json" and path.resolve().with_name("run.json").exists():
-            return [_own_config(RunFolder(path.resolve().parent), {})]
+        for place in (each for each in (path, path.resolve()) if each.name.lower() == "config.json"):
+            if place.with_name("run.json").exists():
+                return [_own_config(RunFolder(place.parent), {})]
+        # A run's config may also come without its run.json, or under another name.
+        beside = any(path.with_name(name).exists() for name in ("run.json", "checkpoints", "metrics.jsonl"))
+        if path.suffix.lower() == ".json" and (beside or path.name.lower() == "config.json"):
+            return [each._replace(run=path.absolute().parent) for each in files.read(path)]
         return files.read(path)
     mapping = as_mapping(source)
     if mapping is None:

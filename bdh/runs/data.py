@@ -8,10 +8,11 @@ import numpy as np
 
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
-from bdh.language.text import corpus, sources
+from bdh.language.text import corpus
 from bdh.language.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer, read_tokenizer
-from bdh.runs.exports import open_model
+from bdh.runs import origins
 from bdh.runs.kinds import rows_for
+from bdh.runtime.listing import some
 from bdh.training.config import RunConfig
 from bdh.vision.config import VisionConfig
 from bdh.vision.data import sources as image_sources
@@ -22,12 +23,12 @@ _LISTED, _EXAMPLES, _BLOCK = 20, 3, 1 << 16
 
 
 def _corpus(config: LanguageConfig) -> corpus.Corpus:
-    source = config.training.init_from
-    return corpus.prepare(config.dataset, read_tokenizer(open_model(source).path / "vocab.json") if source else None)
+    parent = origins.parent_of(config)
+    return corpus.prepare(config.dataset, read_tokenizer(parent.path / "vocab.json") if parent else None)
 
 
 def _images(config: VisionConfig) -> tuple[Sequence[str], dict[str, Images]]:
-    source = image_sources.locate(config.dataset, config.canvas.size)
+    source = image_sources.locate(origins.for_training(config)[0].dataset, config.canvas.size)
     splits = {
         "train": Images(source.train, config.training_framing, config.dataset),
         "valid": Images(source.val, config.validation_framing, config.dataset),
@@ -37,10 +38,6 @@ def _images(config: VisionConfig) -> tuple[Sequence[str], dict[str, Images]]:
     return source.names or [""], splits
 
 
-def _some(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items[:_LISTED])) + f", and {len(items) - _LISTED:,} more" * (len(items) > _LISTED)
-
-
 def _text_facts(config: LanguageConfig) -> Iterator[tuple[str, str]]:
     if config.dataset.is_synthetic:
         rows = rows_for(config, None)
@@ -48,11 +45,9 @@ def _text_facts(config: LanguageConfig) -> Iterator[tuple[str, str]]:
         yield "valid", f"{len(rows.validation(1)):,} examples"
         tokenizer, examples = rows.tokenizer, [row["tokens"] for row in rows.epoch()[:_EXAMPLES]]
     else:
-        source, found = sources.locate(config.dataset), _corpus(config)
-        for name, files, tokens in zip(_SPLITS, source[:2], (found.train, found.valid), strict=True):
-            yield name, f"{len(tokens):,} tokens" + f", of {_some(files)}" * bool(files)
-        if source.train and not source.validation:
-            yield "", f"the last {1 - config.dataset.train_split_ratio:.3g} of the training files' text"
+        found = _corpus(config)
+        yield "train", f"{len(found.train):,} tokens, of {some([e.name for e in found.extents if e.trained], _LISTED)}"
+        yield "valid", f"{len(found.valid):,} tokens, of {found.held_out}"
         starts = [*found.starts[: _EXAMPLES + 1], len(found.train)]
         tokenizer = found.tokenizer
         examples = [found.train[start:stop][:200] for start, stop in itertools.pairwise(starts)][:_EXAMPLES]
@@ -66,7 +61,7 @@ def _image_facts(config: VisionConfig) -> Iterator[tuple[str, str]]:
     for split, images in splits.items():
         counts = [f"{names[label]} {count:,}" for label, count in sorted(collections.Counter(images.labels).items())]
         yield split, f"{len(images):,} images" + f", and {len(images.skipped):,} unreadable" * bool(images.skipped)
-        yield "classes", _some(counts) if any(names) else "none"
+        yield "classes", some(counts, _LISTED) if any(names) else "none"
     for index in np.unique(np.linspace(0, len(splits["train"]) - 1, _EXAMPLES).astype(int)).tolist():
         index = int(splits["train"][index]["index"])  # of a readable one
         width, height = splits["train"].open(index).size

@@ -1,60 +1,110 @@
-"""Measuring a trained model on held-out data."""
+"""Measuring a trained model on data that it has not trained on."""
 
-import json
-import logging
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from bdh.config import to_dict
-from bdh.config.layers import flatten
-from bdh.config.options import unused_keys
+from bdh.config import build, in_effect, to_dict
+from bdh.config.options import walk
 from bdh.errors import Error
-from bdh.language.data import open_rows
 from bdh.language.task import NextTokenTask
 from bdh.layer.edits import Edit, with_edit
-from bdh.runs import configs, loading
+from bdh.runs import configs, loading, origins, privacy
 from bdh.runs.exports import open_model
-from bdh.runs.kinds import kind_named
+from bdh.runs.kinds import kind_named, rows_for, with_dataset
 from bdh.runtime import process
+from bdh.runtime.listing import some
 from bdh.training import checkpoints, run
 from bdh.training.checkpoints import Which
-from bdh.training.config import RunConfig
 from bdh.training.events import Record
-from bdh.training.run_folder import CUSTOM, IMPORTED, RunFolder
-from bdh.training.task import Task
+from bdh.training.lineage import RULES, Lineage
+from bdh.training.run_folder import CUSTOM, PathLike, RunFolder
 from bdh.training.trainer import Trainer
 from bdh.vision.probes import probe_metrics
 from bdh.vision.task import VisionTask
 
-logger = logging.getLogger(__name__)
-
-_DATA_KEYS = ("dataset.", "augment.", "vision.image_size")
-
-
-def _builds_chars(config: RunConfig) -> bool:
-    return flatten(to_dict(config))["dataset.tokenizer.type"] == "char" and not config.training.init_from
+_GIVEN = {"dataset.path", "dataset.text", "dataset.validation_files", "dataset.val_dir"}  # scored whole
+_NO_OTHER_DATA = ("dataset.cache_dir", "dataset.max_cache_gb")
+_CURE = "name a file or folder to score, as in bdh evaluate --workdir=DIR test.txt"
 
 
-def _check_data(folder: RunFolder, config: RunConfig, task: Task) -> None:
-    """Says so when an evaluation is not on the run's own validation data."""
-    if (trained_on := folder.identity().data) in (IMPORTED, task.fingerprint()):
-        return
-    before, now = flatten(folder.stored_config()), flatten(json.loads(json.dumps(to_dict(config))))
-    used = before.keys() - unused_keys(config).keys()
-    if any(now.get(key) != before[key] for key in used if key.startswith(_DATA_KEYS)):
-        logger.info("These are other data than the run's")
-    elif isinstance(task, NextTokenTask) and _builds_chars(config) and open_rows(task.config).fingerprint == trained_on:
-        pass  # a vocabulary that grows as it reads has wider ids, and so another fingerprint
-    elif isinstance(task, VisionTask) and task.source.drawn:
-        raise Error(
-            "the images have changed since the run, so a split drawn now would validate on images that it trained on; "
-            "restore them, or give a folder with train/ and val/ in --config.dataset.path"
+def _layer_for(stored: dict[str, Any], stated: dict[str, Any], data: PathLike | None) -> dict[str, Any]:
+    """The keys that make data which the user names stand alone: none of the run's files or caps apply to them."""
+    dataset, vision = stored["dataset"], stored["kind"] == "vision"
+    if data is not None and (clash := _GIVEN & stated.keys()):
+        raise Error(f"give the data as an argument or in {min(clash)}, not both")
+    path = stated.get("dataset.path") if data is None else os.fspath(data)
+    layer: dict[str, Any] = {"max_records": None}
+    if "dataset.text" in stated:
+        layer["type"] = "text"
+    elif path or "dataset.validation_files" in stated:
+        takes_path = next(
+            f.rules.only for key, f, _ in walk(kind_named(stored["kind"]).schema) if key == "dataset.path"
         )
-    else:
-        logger.warning("The data have changed since the run; without validation files, it may have trained on these")
+        keeps = dataset["type"] in takes_path and (data is None or dataset["type"] == "parallel")
+        keeps = keeps or (dataset["type"] == "hugging_face" and not path)
+        layer["type"] = dataset["type"] if keeps else "image_folder" if vision else "files"
+        layer |= dict.fromkeys(["train_dir", "val_dir"]) if vision else dict[str, Any](validation_files=[])
+        layer["path"] = path or dataset["path"] or (None if keeps else ".")
+        if dataset.get("format") and Path(layer["path"] or "").suffix != Path(dataset["path"] or "").suffix:
+            layer["format"] = None
+    return {f"dataset.{key}": value for key, value in layer.items() if f"dataset.{key}" not in stated}
+
+
+def _task(config: Any, folder: RunFolder, **view: Any) -> NextTokenTask | VisionTask:
+    if config.kind == "language":
+        config = with_dataset(config, **view)
+        return NextTokenTask(config, rows_for(config, folder, grow=False))
+    classes = tuple(folder.class_names())
+    task = kind_named(config.kind).make_task(with_dataset(config, classes=classes, **view), folder)
+    assert isinstance(task, VisionTask)
+    if classes and tuple(task.source.names) != classes:
+        if config.mode.type in ("classify", "saccade"):
+            strangers = [name for name in task.source.names if name not in classes]
+            found = f"the classes {some(strangers)}, which the model lacks" if strangers else "other classes, or none"
+            raise Error(f"these images have {found}; its own are {some(classes)}")
+        task.probed = False
+    return task
+
+
+def _on_its_split(
+    config: Any, folder: RunFolder, lineage: Lineage, stated: Collection[str]
+) -> NextTokenTask | VisionTask:
+    """The run's own validation split, or that of the data set that the config now names."""
+    stored = folder.stored_config()
+    if privacy.withholds_data(to_dict(config)):
+        raise Error(f"an exported model does not keep its author's data; {_CURE}")
+    before, now = to_dict(in_effect(build(type(config.dataset), stored["dataset"]))), to_dict(config.dataset)
+    changed = any(before[key] != now[key] for key in now if f"dataset.{key}" not in _NO_OTHER_DATA)
+    changed = changed or any(key.startswith(("augment.", "vision.image_size", "mode.resolution")) for key in stated)
+    same_set = stored["dataset"]["type"] == config.dataset.type
+    task = _task(config, folder, lineage=lineage if same_set else dataclasses.replace(lineage, rules=RULES))
+    if origins.is_own(task.config, lineage, task.fingerprint()):
+        return task
+    same_files = not task._extents() or lineage.after(task._extents(), "").held_out == lineage.held_out
+    if lineage.fingerprint and not changed and not (config.kind == "vision" and same_files):  # decoders differ
+        raise Error(f"the data have changed since the run, so they no longer have its validation split; {_CURE}")
+    if same_set and lineage.held_out is None and lineage.rules == 1 and task._extents() and now.get("path"):
+        raise Error(f"{folder.path} has no record of which of these data it trained on; {_CURE}")
+    return task
+
+
+def _on_all(config: Any, folder: RunFolder, lineage: Lineage, include_trained: bool) -> NextTokenTask | VisionTask:
+    """Images that the model trained on are left out. Of the very text that it trained with, its own split is taken."""
+    whole = config
+    if config.kind == "language":  # with no training text, there is nothing to carry a state through
+        whole = dataclasses.replace(config, training=dataclasses.replace(config.training, carry_state=False))
+    view = Lineage() if include_trained else dataclasses.replace(lineage, rules=RULES)
+    task = _task(whole, folder, lineage=view, whole=True)
+    if view.leaks(task._extents()) and config.kind == "language":
+        cap = folder.stored_config()["dataset"]["max_records"]
+        own = _task(config, folder, lineage=lineage, max_records=cap)
+        return own if origins.is_own(own.config, lineage, own.fingerprint()) else task
+    return task
 
 
 def evaluate(
@@ -63,25 +113,35 @@ def evaluate(
     sources: Sequence[Any] = (),
     baselines: bool = False,
     *,
+    data: PathLike | None = None,
+    include_trained: bool = False,
     edit: Edit | None = None,
     trust_code: bool = False,
 ) -> Record:
-    """Measures a run on its whole validation split, or on other data.
+    """Measures a run on its whole validation split, or on all of some other data.
 
     Args:
         workdir: whatever `load` takes; or a model from it, with the weights that it has now.
         step: "latest", "best", or the step of a checkpoint.
         sources: a list of further layers for the run's config, as `load_config` takes them.
         baselines: for a vision run, whether to also probe each rollout length, the pixels, and an untrained model.
+        data: a file, a folder or a glob to score. If that has a validation split by name, only it is scored.
+        include_trained: whether to score what the model has trained on too. Without it, such images are left out,
+            and such text is refused.
         edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
-        trust_code: lets it run the code that is stored with the run.
+        trust_code: lets it run the code that is stored with the run, and fetch the data that this names.
 
     Returns:
-        The metrics, as in a `valid` line of metrics.jsonl.
+        The metrics, as in a `valid` line of metrics.jsonl; the `data` that they are of, and how many were `scored` in
+        what `unit`; and whether the model has `trained_on` any of them, which is None if there is no record.
 
     Example:
-        >>> evaluate("run", sources=[{"training.block_size": 32}])["loss"] > 0
-        True
+        >>> from pathlib import Path
+        >>> Path("test.txt").write_text("4 dragons fly")
+        13
+        >>> record = evaluate("run", data="test.txt")
+        >>> record["scored"], record["unit"], record["trained_on"]
+        (12, 'tokens', False)
     """
     if isinstance(workdir, str | os.PathLike):
         folder, loaded = open_model(workdir), None
@@ -94,18 +154,31 @@ def evaluate(
         raise Error(f"sources must be a list of configs, not a {type(sources).__name__}")
     if folder.identity().task == CUSTOM:
         raise Error(f"{folder.path} was trained with a task of your own, which only your code can evaluate")
-    config = configs.stored(folder, sources, trust_code)
+    stored = folder.stored_config()
+    stated = {
+        key: value for key, value in configs.values_of(sources, stored["kind"]).items() if value or key not in _GIVEN
+    }
+    given = data is not None or bool(_GIVEN & stated.keys())
+    layers = [*sources, _layer_for(stored, stated, data)] if given else sources
+    config = configs.stored(folder, layers, trust_code, reads_data=True)
     devices = process.start(config.runtime, together=True)
     with process.placed(config.runtime, devices):
         variables, step = loaded or checkpoints.load_variables(folder.checkpoints, step)
-        kind = kind_named(config.kind)
-        task = kind.make_task(config, folder)
-        _check_data(folder, config, task)
-        trainer = Trainer(task, config, devices)
+        lineage = origins.lineage_of(folder, trust_code)
+        task = (
+            _on_all(config, folder, lineage, include_trained)
+            if given
+            else _on_its_split(config, folder, lineage, stated)
+        )
+        if (leaks := lineage.leaks(task._extents())) and not include_trained:
+            raise Error(f"the model has trained on {some(leaks)}; give other data, or --include_trained to score them")
+        trainer = Trainer(task, task.config, devices)
         fitted = checkpoints.fit_variables(variables, trainer.abstract_state.variables, folder.path)
         if len(jax.tree.leaves(fitted)) != len(jax.tree.leaves(trainer.abstract_state.variables)):
             raise Error(f"{folder.path} lacks weights that this config needs; evaluate it with its own model options")
         record = run.evaluate(trainer, fitted, step, with_edit(fitted, edit).get("edits"))
         if isinstance(task, VisionTask):
-            record |= probe_metrics(task, kind.open(config, folder, with_edit(variables, edit), step), baselines)
-        return record
+            model = kind_named(config.kind).open(config, folder, with_edit(variables, edit), step)
+            record |= probe_metrics(task, model, baselines)
+        trained_on = bool(leaks) if leaks or lineage.complete else None
+        return record | dict(zip(("data", "scored", "unit"), task._held_out(), strict=True), trained_on=trained_on)

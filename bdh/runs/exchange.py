@@ -16,12 +16,13 @@ from bdh.language.official import from_official, to_official
 from bdh.language.text.corpus import vocabulary_path
 from bdh.language.weight_files import read_weights, write_weights
 from bdh.layer import stock
-from bdh.runs import configs, exports, loading
+from bdh.runs import configs, exports, loading, privacy, trust
 from bdh.runs.saving import unused_folder
 from bdh.runtime import process
 from bdh.runtime.files import replacing
 from bdh.training import checkpoints
 from bdh.training.checkpoints import Which
+from bdh.training.lineage import FILE, Lineage
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
 from bdh.training.task import Variables
 
@@ -30,11 +31,14 @@ logger = logging.getLogger(__name__)
 _FROM_WEIGHTS = ("vocab_size", "n_layer", "n_embd", "n_head", "mlp_internal_dim_multiplier")
 
 
-def write_run(folder: RunFolder, config: LanguageConfig, variables: Variables, tokenizer: tokenizers.Tokenizer) -> None:
+def write_run(
+    folder: RunFolder, config: LanguageConfig, variables: Variables, tokenizer: tokenizers.Tokenizer, lineage: Lineage
+) -> None:
     """Makes a run at step 0 from weights that were not trained in it."""
     folder.check(config)
     with folder.claimed():
-        folder.describe(config, Identity("language", IMPORTED, 0), {"vocab.json": tokenizer.to_json()})
+        files = {"vocab.json": tokenizer.to_json(), FILE: lineage.to_json()}
+        folder.describe(config, Identity("language", IMPORTED, 0), files)
         folder.rewind(0)
         checkpoints.save_variables(folder.checkpoints, variables)
 
@@ -54,7 +58,7 @@ def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sourc
 
         stored = tokenizers.parse_tokenizer(notes["vocab"], path) if "vocab" in notes else None
         defaults = {"model": to_dict(model.config), "training.block_size": 512}
-        defaults["dataset.tokenizer"] = json.loads(notes.get("tokenizer", '{"type": "byte"}'))
+        defaults["dataset.tokenizer"] = json.loads(notes.get("tokenizer", '{"type": "byte"}')) | {"vocab_path": None}
         config = cast(LanguageConfig, configs.compose([defaults, *sources], "language"))
         for key in _FROM_WEIGHTS:
             if getattr(config.model, key) != getattr(model.config, key):
@@ -62,14 +66,15 @@ def import_weights(file: PathLike, n_layer: int | None, workdir: PathLike, sourc
         if config.model.type != "bdh":
             raise Error(f"the config sets {config.model.stated('type')}, but these weights are BDH's")
         stock.refuse(config.model, "official weights")
-        write_run(folder, config, variables, stored or _configured_tokenizer(config, path))
+        write_run(folder, config, variables, stored or _configured_tokenizer(config, path), Lineage(complete=False))
+        trust.remember(config)
     return folder
 
 
 def _configured_tokenizer(config: LanguageConfig, path: Path) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
     size = config.model.vocab_size or 0
-    fits = size <= 259 if config.dataset.tokenizer.type == "byte" else not getattr(tokenizer, "growing", False)
+    fits = size <= 259 if config.dataset.tokenizer.type == "byte" else not getattr(tokenizer, "is_empty", False)
     if tokenizer is None or not fits or tokenizer.vocab_size > size:
         raise Error(
             f"{path} has {size} tokens, which the {config.dataset.tokenizer.type} tokenizer does not match; name its "
@@ -91,7 +96,7 @@ def export_weights(
     folder.identity()
     with replacing(path) as draft:
         if format == "native":
-            exports.write(folder, *checkpoints.load_variables(folder.checkpoints, which), draft)
+            exports.write(folder, *checkpoints.load_variables(folder.checkpoints, which), draft, trust_code)
         else:
             _write_official(folder, which, draft, trust_code)
     return path
@@ -104,7 +109,7 @@ def _write_official(folder: RunFolder, which: Which, path: Path, trust_code: boo
         tensors = to_official(trained.model, jax.device_get(trained.variables))
     except Error as error:
         raise Error(f"{error}\n--format=native writes any model, for bdh.load.") from error
-    tokenizer = {**folder.stored_config()["dataset"]["tokenizer"], "vocab_path": None}
+    tokenizer = privacy.public_config(folder.stored_config())["dataset"]["tokenizer"]
     notes = {"n_layer": str(options.n_layer), "tokenizer": json.dumps(tokenizer), "vocab": trained.tokenizer.to_json()}
     write_weights(path, tensors, notes)
     if tokenizer["type"] != "byte":

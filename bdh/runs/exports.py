@@ -16,30 +16,35 @@ import safetensors.numpy
 from flax import traverse_util
 
 from bdh.errors import Error, first_line
+from bdh.runs import privacy, trust
 from bdh.runtime.cache import cache_entry, cache_folder, digest, stamp
 from bdh.runtime.download import hub_errors, hub_file
 from bdh.runtime.files import is_remote, write_atomically
 from bdh.training import checkpoints, stored_code
+from bdh.training.lineage import FILE
 from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
 from bdh.training.task import Variables
 
 _KEY = "bdh"  # in the header
-_FILES = re.compile(r"(config|vocab|classes)\.json|code/\w+/[^/\\:]+\.(py|pickle)", re.IGNORECASE)
+_FILES = re.compile(r"(config|vocab|classes|data)\.json|code/\w+/[^/\\:]+\.(py|pickle)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.safetensors))?")
 
 
-def model_files(folder: RunFolder) -> dict[str, bytes]:
+def model_files(folder: RunFolder, trust_code: bool) -> dict[str, bytes]:
     """All that a model needs of its run beside the weights. The code is copied, and not run."""
+    trust.check_links(folder, ("config.json", "vocab.json", "classes.json", FILE, "code"), "copy", trust_code)
     found = [
         *(folder.path / f"{name}.json" for name in ("config", "vocab", "classes")),
         *stored_code.copies(folder.path),
     ]
     names = {each.relative_to(folder.path).as_posix(): each for each in found if each.exists()}
-    return {name: each.read_bytes() for name, each in names.items() if _FILES.fullmatch(name)}
+    files = {name: each.read_bytes() for name, each in names.items() if _FILES.fullmatch(name)}
+    return files | {FILE: folder.lineage().to_json().encode()}
 
 
-def write(folder: RunFolder, variables: Variables, step: int, path: Path) -> None:
-    files = {name: base64.b64encode(content).decode() for name, content in model_files(folder).items()}
+def write(folder: RunFolder, variables: Variables, step: int, path: Path, trust_code: bool) -> None:
+    public = privacy.public_files(model_files(folder, trust_code), folder.stored_config())
+    files = {name: base64.b64encode(content).decode() for name, content in public.items()}
     notes = {"format_version": checkpoints.FORMAT_VERSION, "task": folder.identity().task, "step": step, "files": files}
     flat = {name: np.array(leaf, order="C") for name, leaf in traverse_util.flatten_dict(variables, sep="|").items()}
     write_atomically(path, safetensors.numpy.save(flat, {_KEY: json.dumps(notes)}))

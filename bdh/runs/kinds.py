@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from bdh.errors import Error
@@ -30,11 +31,16 @@ class Kind:
     general: tuple[str, ...]  # the base, and other presets for no particular model, which training.init_from outranks
     model_table: str
     make_task: Callable[[Any, RunFolder | None], Task]  # given the run whose weights it will meet, if any
+    read: Callable[[Any, RunFolder | None], Any]  # only its data: their `fingerprint` and `extents`
     open: Callable[[Any, RunFolder, Variables, int], Any]
 
 
-def rows_for(config: LanguageConfig, origin: RunFolder | None) -> Rows:
-    return open_rows(config, read_tokenizer(origin.path / "vocab.json") if origin else None)
+def with_dataset(config: Any, **changes: Any) -> Any:
+    return dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, **changes))
+
+
+def rows_for(config: LanguageConfig, origin: RunFolder | None, grow: bool = True) -> Rows:
+    return open_rows(config, read_tokenizer(origin.path / "vocab.json") if origin else None, grow)
 
 
 def _language_task(config: LanguageConfig, origin: RunFolder | None) -> Task:
@@ -56,15 +62,20 @@ def _vision_task(config: VisionConfig, origin: RunFolder | None) -> Task:
     return tasks[config.mode.type](config)
 
 
+def _images(config: VisionConfig, origin: RunFolder | None) -> SimpleNamespace:
+    task = _vision_task(config, origin)
+    return SimpleNamespace(fingerprint=task.fingerprint(), extents=task._extents())
+
+
 def _open_vision(config: VisionConfig, folder: RunFolder, variables: Variables, step: int) -> VisionModel:
     kind = SaccadeModel if config.mode.type == "saccade" else VisionModel
     return kind(config, variables, step, folder.class_names())
 
 
 KINDS = {
-    "language": Kind(LanguageConfig, "", ("base.py",), "model", _language_task, _open_language),
+    "language": Kind(LanguageConfig, "", ("base.py",), "model", _language_task, rows_for, _open_language),
     "vision": Kind(
-        VisionConfig, "vision", ("vision/base.py", "vision/classify.py"), "vision", _vision_task, _open_vision
+        VisionConfig, "vision", ("vision/base.py", "vision/classify.py"), "vision", _vision_task, _images, _open_vision
     ),
 }
 

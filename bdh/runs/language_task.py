@@ -4,8 +4,7 @@ from typing import Any, cast
 
 from bdh.language import task
 from bdh.language.config import LanguageConfig
-from bdh.runs import configs
-from bdh.runs.exports import open_model
+from bdh.runs import configs, origins
 from bdh.runs.kinds import rows_for
 from bdh.training import stored_code
 
@@ -44,5 +43,4 @@ class LanguageTask(task.NextTokenTask):
     def __init__(self, config: Any, *, trust_code: bool = False) -> None:
         checked = configs.compose([config], "language", trust_code=trust_code)
         options = stored_code.with_references(cast(LanguageConfig, checked))
-        source = options.training.init_from
-        super().__init__(options, rows_for(options, open_model(source) if source else None))
+        super().__init__(options, rows_for(options, origins.parent_of(options)))

@@ -80,7 +80,7 @@ def stand_in_task(config: RunConfig) -> Task:
         source = config.training.init_from
         tokenizer = read_tokenizer(open_model(source).path / "vocab.json") if source else None
         known = tokenizer or make_tokenizer(config.dataset.tokenizer, vocabulary_path(config.dataset))
-        if known is None or getattr(known, "growing", False):
+        if known is None or getattr(known, "is_empty", False):
             return NextTokenTask(config, open_rows(config, tokenizer))
         text = np.zeros(config.training.block_size + 1, np.int32)
         corpus = Corpus(text, text, np.zeros(1, int), known, "")

@@ -8,7 +8,7 @@ from bdh.errors import Error
 from bdh.language.config import LanguageConfig
 from bdh.language.text.corpus import build_vocabulary
 from bdh.language.tokenizers import Tokenizer
-from bdh.runs import configs
+from bdh.runs import configs, origins
 from bdh.runtime import process
 from bdh.vision.config import VisionConfig
 from bdh.vision.data import sources as image_sources
@@ -29,7 +29,10 @@ def write_teacher_features(sources: Sequence[Any]) -> list[Path]:
     patches = options.patches and config.mode.type != "saccade"
     devices, written = process.start(config.runtime), []
     with process.placed(config.runtime, devices):
-        teacher, source = Teacher(options, config.vision), image_sources.locate(config.dataset, config.canvas.size)
+        teacher, source = (
+            Teacher(options, config.vision),
+            image_sources.locate(origins.for_training(config)[0].dataset, config.canvas.size),
+        )
         # The student's centre crop, at the teacher's resolution.
         framing = Framing(
             options.image_size, centre.channels, (centre.resize_short or 0) * options.image_size / centre.size

@@ -12,6 +12,7 @@ from bdh.errors import Error
 from bdh.language.config import LanguageConfig
 from bdh.runs import analyses, configs, exchange, loading
 from bdh.runs.exports import open_model
+from bdh.runs.origins import lineage_of
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import PathLike
 
@@ -49,7 +50,9 @@ def grow(run: PathLike, workdir: PathLike, multiplier: int, step: Which = "lates
     config, before = _with_multiplier(run, multiplier), lm.model.config.mlp_internal_dim_multiplier
     if multiplier <= before:
         raise Error(f"the multiplier must be above the run's {before}, not {multiplier}")
-    exchange.write_run(folder, config, resizing.grown(lm, config.model, config.seed), lm.tokenizer)
+    exchange.write_run(
+        folder, config, resizing.grown(lm, config.model, config.seed), lm.tokenizer, lineage_of(open_model(run))
+    )
     return folder.path
 
 
@@ -66,7 +69,7 @@ def prune(
         workdir: a new folder.
         multiplier: the new `model.mlp_internal_dim_multiplier`, reached by taking the least active neurons too.
             By default, the least that takes only silent ones.
-        text: what the model reads; by default the start of its validation split.
+        text: what the model reads; by default stretches from all over its training split.
         step: "latest", "best", or the step of a checkpoint.
 
     Returns:
@@ -83,7 +86,7 @@ def prune(
     before, size = model.mlp_internal_dim_multiplier, model.n_head * model.scheme.neurons_a_frequency
     if multiplier is not None and not 0 < multiplier < before:
         raise Error(f"the multiplier must be from 1 to below the run's {before}, not {multiplier}")
-    text = analyses.default_text(open_model(run), lm, False, _PRUNING_TOKENS)[0] if text is None else text
+    text = analyses.default_text(open_model(run), lm, False, _PRUNING_TOKENS, "training")[0] if text is None else text
     activity = resizing.activity(lm, text)
     if multiplier is None:
         needed = size * np.count_nonzero(activity, 1).max()
@@ -103,5 +106,5 @@ def prune(
         *(model.n_embd * np.array([multiplier, before])),
         100 * max(lost, 0),
     )
-    exchange.write_run(folder, config, resizing.pruned(lm, kept), lm.tokenizer)
+    exchange.write_run(folder, config, resizing.pruned(lm, kept), lm.tokenizer, lineage_of(open_model(run)))
     return folder.path

@@ -43,12 +43,12 @@ def save(model: Any, path: PathLike) -> epath.Path:
     task, variables = origin.folder.identity().task, jax.device_get(variables)
     if (file := Path(path).expanduser()).suffix.lower() == ".safetensors":
         with replacing(file) as draft:
-            exports.write(origin.folder, variables, model.step, draft)
+            exports.write(origin.folder, variables, model.step, draft, origin.trust_code)
         return epath.Path(file)
     folder = unused_folder(path)
     with folder.claimed():
         folder.identify(Identity(task, IMPORTED, 0))
-        for name, content in exports.model_files(origin.folder).items():
+        for name, content in exports.model_files(origin.folder, origin.trust_code).items():
             write_atomically(folder.path / name, content)
         checkpoints.save_variables(folder.checkpoints, variables, model.step)
     return folder.path

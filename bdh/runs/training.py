@@ -1,25 +1,32 @@
-"""Training, opening and evaluating runs."""
+"""Starting and resuming runs."""
 
 import logging
+import types
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from bdh.config import build, in_effect, to_dict
-from bdh.config.layers import binding_differences, flatten, ignored
+import jax
+import numpy as np
+
+from bdh.config import in_effect
+from bdh.config.capture import fingerprint
+from bdh.config.layers import binding_differences
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
 from bdh.language.task import NextTokenTask
-from bdh.language.tokenizers import TokenizerConfig
-from bdh.runs import configs
-from bdh.runs.exports import open_model
-from bdh.runs.kinds import kind_named
+from bdh.runs import configs, origins, trust
+from bdh.runs.kinds import kind_named, rows_for
 from bdh.runs.warm_start import inherited_variables
 from bdh.runtime import process
+from bdh.runtime.cache import digest
+from bdh.runtime.listing import some
 from bdh.training import checkpoints, run, stored_code
 from bdh.training.config import RunConfig
 from bdh.training.events import Sink
+from bdh.training.lineage import FILE, RULES
 from bdh.training.run_folder import CUSTOM, Identity, PathLike, RunFolder
-from bdh.training.task import Task
+from bdh.training.task import Task, Variables
 from bdh.training.trainer import Trainer
 from bdh.vision.task import VisionTask
 
@@ -82,11 +89,22 @@ def train_as_stated(
         folder.check_task(name, subclass)
     devices = process.start(options.runtime, together=True)
     with process.placed(options.runtime, devices):
-        if task is None:
-            origin = _origin(options, folder)
-            if not (folder and folder.has_checkpoint()):
-                _check_tokenizer(stated, origin)
-            task = kind_named(options.kind).make_task(options, origin)
+        resumed, lineage = bool(folder and folder.has_checkpoint()), None
+        if not custom:
+            informed, origin = origins.for_training(options, folder)
+            lineage = informed.dataset.lineage
+            if not resumed:
+                origins.check_tokenizer(stated, origin)
+            task = task or kind_named(options.kind).make_task(informed, origin)
+            if subclass and lineage.rules != RULES and task.fingerprint() != lineage.fingerprint:
+                task.data = rows_for(informed, origin)  # type: ignore[attr-defined]
+            if not resumed and (leaks := lineage.leaks(task._extents())):
+                raise Error(
+                    f"training.init_from has trained on text that would validate: {some(leaks)}; give new text in "
+                    "dataset.validation_files, or the split that it had"
+                )
+            lineage = lineage.after(task._extents(), task.fingerprint())
+        assert task is not None
         if isinstance(task, NextTokenTask | VisionTask):
             logger.info("Data: %s", task.data.summary if isinstance(task, NextTokenTask) else task.data_summary)
         with root_logger_kept():
@@ -96,10 +114,15 @@ def train_as_stated(
         detail = "float32 weights" if custom else options.summary()
         trainer.sizing.check_state_fits()
         inherited = None
-        if not (folder and folder.has_checkpoint()):
+        if not resumed:
             task._check_before_training()
             inherited = inherited_variables(trainer)
-        return run.train(trainer, stated, folder, identity, detail, sinks, history, inherited)
+        trust.remember(options)
+        files = {**task.files(), **({FILE: lineage.to_json()} if lineage else {})}
+        facts = {"task_code": _code_of(task), "first_weights": inherited and _digest(inherited)}
+        return run.train(
+            trainer, run.Description(stated, identity, detail, files, facts), folder, sinks, history, inherited
+        )
 
 
 def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:
@@ -112,31 +135,15 @@ def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:
     return "" if type(task).__module__.startswith("bdh.") else type(task).__name__
 
 
-def _origin(config: RunConfig, folder: RunFolder | None) -> RunFolder | None:
-    """The run whose vocabulary this one must keep: it is fine-tuned, or another SentencePiece might learn another."""
-    if folder and folder.has_checkpoint():
-        stored, tokenizer = folder.stored_config(), getattr(getattr(config, "dataset", None), "tokenizer", None)
-        theirs = in_effect(build(TokenizerConfig, stored["dataset"].get("tokenizer", {})))
-        learned = theirs.type == "subword" and tokenizer == theirs
-        return folder if stored["training"]["init_from"] or config.training.init_from or learned else None
-    if config.training.init_from is None:
+def _code_of(task: Task) -> str | None:
+    """Tells apart two tasks of the user's that have one name."""
+    if type(task).__module__.startswith("bdh."):
         return None
-    try:
-        source = open_model(config.training.init_from)
-        task = source.identity().task
-    except Error as error:
-        raise Error(f"training.init_from: {error}") from error
-    if task != config.kind:
-        raise Error(f"training.init_from ({config.training.init_from}) is a {task} run, not a {config.kind} run")
-    return source
+    plain = (bool, int, float, str, types.FunctionType)
+    own = {name: value for name, value in vars(task).items() if isinstance(value, plain)}
+    settings = {name: own[name] for name in own if not hasattr(Task, name) and "seed" not in name}
+    return digest(fingerprint((type(task), settings)))[:6]
 
 
-def _check_tokenizer(config: RunConfig, origin: RunFolder | None) -> None:
-    """Weights go with their own vocabulary, so another one that the user names cannot be had."""
-    theirs, ours = flatten(origin.stored_config()) if origin else {}, flatten(to_dict(config))
-    for key, value in theirs.items():
-        if key.startswith("dataset.tokenizer.") and ours[key] != value:
-            reason = f"these weights keep their own vocabulary, made with {value!r}"
-            if key.endswith((".type", ".name")):
-                raise Error(f"{key} is {ours[key]!r}, but {reason}; leave that key out, or give it that value")
-            logger.warning("%s", ignored(key, ours[key], reason))
+def _digest(variables: Variables) -> str:
+    return digest([zlib.crc32(np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(variables)])[:6]

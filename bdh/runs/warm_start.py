@@ -4,8 +4,12 @@ import logging
 from collections.abc import Mapping
 
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bdh.errors import Error
+from bdh.language.task import NextTokenTask
+from bdh.language.tokenizers import read_tokenizer
 from bdh.runs.exports import open_model
 from bdh.training import checkpoints
 from bdh.training.optimizer import path_names
@@ -25,6 +29,9 @@ def inherited_variables(trainer: Trainer) -> Variables | None:
     folder, name = open_model(source), f"training.init_from ({source})"
     folder.identity()
     stored, _ = checkpoints.load_variables(folder.checkpoints, "latest")
+    if isinstance(task := trainer.task, NextTokenTask):
+        before, now = read_tokenizer(folder.path / "vocab.json").vocab_size, task.data.tokenizer.vocab_size
+        stored = _with_new_tokens(stored, wanted, before, now, trainer.config.seed) if now > before else stored
     suited = trainer.task._transferable(stored, wanted, folder.class_names())
     fitted = checkpoints.fit_variables(stored if suited is None else suited, wanted, name)
     found = {path_names(path): leaf.size for path, leaf in jax.tree.leaves_with_path(fitted["params"])}
@@ -42,6 +49,19 @@ def inherited_variables(trainer: Trainer) -> Variables | None:
     else:  # a language model that lacks any part is hardly the same model; an encoder's heads are meant to change
         logger.log(logging.WARNING if suited is None and len(found) < len(taken) else logging.INFO, "%s", report)
     return fitted
+
+
+def _with_new_tokens(stored: Variables, wanted: Variables, before: int, now: int, seed: int) -> Variables:
+    """Each new token's entries start at the mean of the old ones', with the noise of a fresh model."""
+    logger.info("%d new characters join the vocabulary", now - before)
+    arrays, shapes, random = flatten_dict(stored), flatten_dict(wanted), np.random.default_rng(seed)
+    for path in sorted(arrays.keys() & shapes.keys()):
+        for axis, sizes in enumerate(zip(arrays[path].shape, shapes[path].shape, strict=False)):
+            if sizes == (before, now):
+                old = np.moveaxis(arrays[path], axis, 0)
+                new = old.mean(0) + random.normal(0, 0.02, (now - before, *old.shape[1:]))
+                arrays[path] = np.moveaxis(np.concatenate([old, new], dtype=old.dtype), 0, axis)
+    return unflatten_dict(arrays)
 
 
 def _parts(taken: Mapping[tuple[str, ...], bool], side: bool) -> list[str]:

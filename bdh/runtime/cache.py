@@ -12,10 +12,8 @@ from typing import Any
 
 import platformdirs.unix
 
-from bdh.runtime.files import (
-    remove,
-    staged,
-)
+from bdh.logs import log, recorded_warnings
+from bdh.runtime.files import remove, staged
 from bdh.runtime.locks import locked
 
 _BLOCK, _CHECKED_BYTES = 1 << 20, 1 << 28
@@ -53,16 +51,21 @@ def _seal(path: Path) -> list[int]:
 def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator[Path | None]:
     """Yields an empty folder to fill, which becomes `family/version`, or None if that is already whole.
 
-    Other versions in the family, and what killed processes left, are removed.
+    Other versions in the family, and what killed processes left, are removed. The warnings that were logged while an
+    entry was made, such as of skipped records, are logged again at each use.
     """
     target = family / version
 
     def whole() -> bool:
         try:
             seals = json.loads((target / "seals.json").read_bytes())
-            return all(_seal(target / name) == seals[name] for name in contents)
+            if any(_seal(target / name) != seals[name] for name in contents):
+                return False
         except (OSError, ValueError, KeyError):
             return False
+        for message in seals.get("warnings", ()):
+            log(message)
+        return True
 
     if whole():
         yield None
@@ -76,5 +79,7 @@ def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator
                 remove(stale)
         with staged(target) as draft:
             draft.mkdir()
-            yield draft
-            (draft / "seals.json").write_text(json.dumps({name: _seal(draft / name) for name in contents}))
+            with recorded_warnings() as warnings:
+                yield draft
+            seals = {name: _seal(draft / name) for name in contents}
+            (draft / "seals.json").write_text(json.dumps(seals | {"warnings": list(dict.fromkeys(warnings))}))

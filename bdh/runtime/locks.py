@@ -6,9 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from bdh.runtime.files import (
-    writing,
-)
+from bdh.runtime.files import writing
 
 
 @contextlib.contextmanager

@@ -156,6 +156,10 @@ def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Pa
     raise Error(f"no usable checkpoint in {folder}: {problem}")
 
 
+def latest_progress(folder: epath.Path) -> Progress:
+    return Progress(**_newest_whole(folder, saved_steps(folder), _notes)["progress"])
+
+
 def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
     """The variables of one checkpoint, as NumPy arrays, and its step."""
     check_path(folder)

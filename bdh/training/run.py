@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -59,21 +60,29 @@ class Run:
         return {record["split"]: record for record in self.history}
 
 
+class Description(NamedTuple):
+    """How a run was made."""
+
+    stated: RunConfig  # the config as it was set, which the folder keeps
+    identity: Identity
+    detail: str  # joins the first log line
+    files: Mapping[str, str]
+    facts: Record  # join its line of starts.jsonl
+
+
 def train(
     trainer: Trainer,
-    stated: RunConfig,
+    description: Description,
     folder: RunFolder | None,
-    identity: Identity,
-    detail: str,
     sinks: Sequence[Sink],
     history: bool,
     inherited: Variables | None,
 ) -> Run:
     """Starts or resumes a run. Without `history`, the result has each split's last line.
 
-    `stated` is the config as it was set, which the folder keeps. `detail` joins the first log line. A new run
-    starts from the `inherited` arrays.
+    A new run starts from the `inherited` arrays.
     """
+    stated, identity, detail, files, facts = description
     config, task, options = trainer.config, trainer.task, trainer.config.training
     # All that can refuse a new run comes before its folder is made.
     if options.wandb_project:
@@ -89,11 +98,13 @@ def train(
             home.set_aside()
 
         def prepare() -> None:
-            home.describe(stated, identity, task.files())
+            before = home.identity().total_steps if home.has_checkpoint() else trainer.total_steps
+            grown = {"lengthened_from": before if before != trainer.total_steps else None}
+            home.describe(stated, identity, files)
             home.rewind(progress.step, progress.validating)
             if progress.step < trainer.total_steps:
                 device = f"{describe_mesh(trainer.mesh)}, {config.product_dtype()}"
-                home.note_start(provenance.describe(progress.step, device, trainer.parameter_count))
+                home.note_start(provenance.describe(progress.step, device, trainer.parameter_count) | facts | grown)
 
         hosts.on_leader(admit)
         checkpointer = Checkpointer(home.checkpoints, options.keep_checkpoints, options.keep_every)
@@ -106,8 +117,8 @@ def train(
         stopwatch = Stopwatch()
         everyone = [*_standard_sinks(home, trainer, progress.step, stopwatch), *sinks] if hosts.is_leader() else []
         processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
-        description = f"{describe_mesh(trainer.mesh)}, {detail}, {trainer.count_parameters()}"
-        start = Start(f"{description}; run folder {home.path}", progress.step, trainer.total_steps, task.unit)
+        heading = f"{describe_mesh(trainer.mesh)}, {detail}, {trainer.count_parameters()}"
+        start = Start(f"{heading}; run folder {home.path}", progress.step, trainer.total_steps, task.unit)
         profiler = Profiler(options.profile_steps, home.path / "profile", progress.step, trainer.total_steps)
         state = _supervise(trainer, state, progress, checkpointer, processor, profiler, stopwatch, start)
 

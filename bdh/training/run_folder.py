@@ -17,7 +17,7 @@ from etils import epath
 from bdh.config import build, in_effect, to_dict
 from bdh.config.layers import Layer, binding_differences, flatten, nest
 from bdh.errors import Error, first_line, import_extra
-from bdh.migration import migrate, migrate_identity
+from bdh.migration import first_lineage, migrate, migrate_identity
 from bdh.runtime.buckets import entries
 from bdh.runtime.files import is_remote, write_atomically, writing
 from bdh.runtime.listing import is_stray
@@ -25,6 +25,7 @@ from bdh.runtime.locks import locked
 from bdh.training import checkpoints, stored_code
 from bdh.training.config import RunConfig
 from bdh.training.events import Record
+from bdh.training.lineage import FILE, Lineage
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ CUSTOM = "custom"  # the task of a run that was given one
 IMPORTED = "imported"  # stands for the data of a run whose weights were trained elsewhere
 
 _RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
-_RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json"}
+_RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json", FILE}
+WRITTEN = {*_RESULTS, "run.json", "checkpoints", "wandb", ".lock"}
 LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
@@ -102,9 +104,19 @@ class RunFolder:
         if not (path := self.path / "classes.json").exists():
             return []
         try:
-            return [str(name) for name in json.loads(path.read_bytes())]
-        except (OSError, ValueError, TypeError) as error:
+            names = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
             raise Error(f"{path} cannot be read: {first_line(error)}") from error
+        if not isinstance(names, list):
+            raise Error(f"{path} is damaged: it holds no list of names")
+        return list(map(str, names))
+
+    def lineage(self) -> Lineage:
+        data, recorded = self.identity().data, (self.path / FILE).exists()
+        try:
+            return Lineage(**self._json(FILE) if recorded else first_lineage(None if data == IMPORTED else data))
+        except TypeError as error:
+            raise Error(f"{self.path / FILE} is damaged: {error}") from error
 
     def has_checkpoint(self) -> bool:
         return self.path.is_dir() and bool(checkpoints.saved_steps(self.checkpoints))

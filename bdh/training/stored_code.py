@@ -60,7 +60,8 @@ def copies(folder: epath.Path) -> list[epath.Path]:
 
 def digest_of(folder: epath.Path) -> str | None:
     """Of all the code that a run keeps."""
-    sources = [copy.read_bytes().splitlines() for copy in copies(folder) if copy.suffix == ".py"]
+    lines = {".py": None, code.PICKLE: 1}  # a pickle's first has its fingerprint
+    sources = [copy.read_bytes().splitlines()[: lines[copy.suffix]] for copy in copies(folder) if copy.suffix in lines]
     return digest(sources)[:6] if sources else None
 
 
@@ -92,7 +93,7 @@ def load(folder: epath.Path, key: str, text: str, trust_code: bool) -> Reference
             f"{folder} has {key}={text}, and loading it runs that code\n"
             f"If you trust it, pass trust_code=True, or --trust_code to a command.{stored}"
         )
-    if content is None and code.names_file(text):
+    if content is None and code.names_file(text) and (folder / "run.json").exists():
         raise Error(f"{folder / _place(key, text)} is missing; put the file that defined {key}={text} there")
     return code.load(text, key, content)
 

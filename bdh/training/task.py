@@ -16,6 +16,7 @@ from jaxtyping import Float, Int, Key, PyTree
 from bdh.errors import Error
 from bdh.layer import roles
 from bdh.layer.losses import added_losses
+from bdh.training.lineage import Extent
 from bdh.training.optimizer import path_names
 
 Variables = Mapping[str, PyTree]
@@ -269,6 +270,14 @@ class Task(abc.ABC):
     def _transferable(self, stored: Variables, wanted: Variables, classes: Sequence[str]) -> Variables | None:
         """What suits this model of `training.init_from`, which has those classes. None means all, or an error."""
         return None
+
+    def _extents(self) -> Sequence[Extent]:
+        """The files that it reads."""
+        return ()
+
+    def _held_out(self) -> tuple[str, int, str]:
+        """What validates, how much of it, and in what unit."""
+        return "valid_data", len(self.valid_data() or ()), "examples"
 
     def _check_before_training(self) -> None:  # noqa: B027
         """Refuses a new run whose results could not be right."""

@@ -100,13 +100,19 @@ def probe_metrics(task: VisionTask, model: VisionModel, baselines: bool) -> dict
     if config.mode.type == "classify":
         metrics["confusion"] = confusion.count(model, task.valid_images)
     splits = (Images(task.source.train, config.validation_framing, config.dataset), task.valid_images)
-    train = _extract(splits[0], summaries(model))
+    fitted = set(splits[0].keys)  # of a folder that is scored whole, the probes fit on some and score the others
+    new = np.array([key not in fitted for key in splits[1].keys] or [True] * len(splits[1]))
+    if not new.any():
+        return metrics
+    train, valid = _extract(splits[0], summaries(model)), Labelled(valid.features[new], valid.labels[new])
+    metrics |= {} if new.all() else {"probes_scored": int(new.sum())}
     metrics |= {"linear_probe": ridge_accuracy(train, valid), "knn": knn_accuracy(train, valid)}
     if not baselines:
         return metrics
 
     def probe(describe: Describe, splits: Sequence[Images] = splits) -> float:
-        return ridge_accuracy(*(_extract(images, describe) for images in splits))
+        train, (features, labels) = (_extract(images, describe) for images in splits)
+        return ridge_accuracy(train, Labelled(features[new], labels[new]))
 
     fresh: Variables = jax.jit(task.init)(jax.random.key(config.seed))
     stride = -(-config.vision.image_size // 64)  # keeps the regression on pixels within memory

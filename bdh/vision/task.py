@@ -20,6 +20,7 @@ from jaxtyping import PyTree
 from bdh.layer import sharding, stock
 from bdh.layer.chips import chip_of
 from bdh.runtime.cache import digest
+from bdh.training.lineage import Extent
 from bdh.training.task import Artifact, Context, Outputs, Task, Variables, changing, with_added_losses
 from bdh.vision import augment, pictures
 from bdh.vision.config import VisionConfig
@@ -235,6 +236,13 @@ class VisionTask(Task):
             return one_view(self.config, batch, context)[0]
 
         return [batch["image"], np.asarray(view(0)), np.asarray(view(1))]
+
+    def _extents(self) -> Sequence[Extent]:
+        splits = [(self.valid_images, 0), *[(self.train_images, 1)] * (not self.config.dataset.whole)]
+        return [Extent(str(each.item(i)), key, 1, side) for each, side in splits for i, key in enumerate(each.keys)]
+
+    def _held_out(self) -> tuple[str, int, str]:
+        return self.source.held_out, len(self.valid_images), "images"
 
     def files(self) -> Mapping[str, str]:
         return {"classes.json": json.dumps(list(self.source.names), indent=0) + "\n"} if self.source.classes else {}

@@ -15,7 +15,7 @@ from jax import Array
 
 from bdh.config import POSITIVE, Options, option
 from bdh.errors import Error
-from bdh.runtime.files import staged
+from bdh.runtime.files import staged, write_atomically
 from bdh.training.batches import reading
 from bdh.vision.augment import AugmentConfig, normalize
 from bdh.vision.data.images import Images
@@ -69,11 +69,16 @@ def _feature_files(config: TeacherConfig, split: str) -> list[Path]:
     return [Path(config.features_dir).expanduser() / f"{split}_{part}.bin" for part in ("cls", "patch")]
 
 
+def _note(config: TeacherConfig, split: str) -> Path:
+    """Says which images the features are of."""
+    return _feature_files(config, split)[0].with_name(f"{split}_images.txt")
+
+
 def open_features(
-    config: TeacherConfig, student: EncoderConfig, split: str, records: int, patches: bool = True
+    config: TeacherConfig, student: EncoderConfig, split: str, images: Images, patches: bool = True
 ) -> list[np.ndarray]:
     """A split's CLS (records, F) and perhaps patch (records, h, w, F) features, memory-mapped."""
-    width, grid = student.projection_dim, student.grid
+    width, grid, records = student.projection_dim, student.grid, len(images)
     arrays = []
     shapes = [(records, width), (records, grid, grid, width)][: 1 + patches]
     for path, shape in zip(_feature_files(config, split), shapes, strict=False):
@@ -85,6 +90,14 @@ def open_features(
                 "it is for other images or sizes, so run `bdh features` with this config"
             )
         arrays.append(np.asarray(np.memmap(path, _STORED, "r", shape=shape)))
+    note = _note(config, split)
+    if not note.exists():  # features from another program are taken for those of the images that they first meet
+        with contextlib.suppress(Error):
+            write_atomically(note, images.order)
+    elif note.read_text() != images.order:
+        raise Error(
+            f"the features in {note.parent} are of other {split} images, or in another order; run `bdh features`"
+        )
     return arrays
 
 
@@ -108,4 +121,5 @@ def write_features(
             if time.monotonic() - reported > 30:
                 logger.info("%s features: %d of %d images", split, index * rows, len(images))
                 reported = time.monotonic()
+    write_atomically(_note(config, split), images.order)
     return paths

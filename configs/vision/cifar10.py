@@ -7,7 +7,7 @@ bdh vision --config=cifar10
 def get_config():
     return {
         "kind": "vision",
-        "dataset": {"type": "cifar10"},
+        "dataset": {"type": "cifar10", "validate_on": "test"},
         "vision": {
             "embed_dim": 96,
             "steps": 3,

@@ -8,7 +8,7 @@ bdh vision --config=distill
 def get_config():
     return {
         "kind": "vision",
-        "dataset": {"type": "cifar10"},
+        "dataset": {"type": "cifar10", "validate_on": "test"},
         "vision": {"patch_size": 8, "embed_dim": 128, "steps": 3, "projection_hidden_dim": 256},
         "mode": {
             "type": "distill",

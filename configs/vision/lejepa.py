@@ -7,7 +7,7 @@ bdh vision --config=lejepa
 def get_config():
     return {
         "kind": "vision",
-        "dataset": {"type": "cifar10"},
+        "dataset": {"type": "cifar10", "validate_on": "test"},
         "vision": {
             "patch_size": 8,
             "embed_dim": 128,

@@ -7,6 +7,7 @@ from bdh.cli import main
 from bdh.language.tokenizers import ByteTokenizer
 from bdh.runs import exchange
 from bdh.runs.configs import compose
+from bdh.training.lineage import Lineage
 from bdh.training.run_folder import RunFolder
 from tests.helpers import TEXT, TINY, assert_close, assert_identical
 
@@ -24,7 +25,7 @@ def write_run(model, edit=lambda layer: None):
     variables = jax.tree.map(np.array, jax.jit(bdh.BDH(config.model).init)(jax.random.key(0), np.zeros((1, 1), int)))
     variables["params"] = jax.tree.map(lambda w: 10 * w if abs(w).max() < 0.2 else w, variables["params"])
     edit(variables["params"]["layer"])
-    exchange.write_run(RunFolder("run"), config, variables, ByteTokenizer())
+    exchange.write_run(RunFolder("run"), config, variables, ByteTokenizer(), Lineage())
     return bdh.load("run")
 
 

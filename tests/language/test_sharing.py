@@ -112,7 +112,7 @@ def test_a_run_with_a_changed_loss_is_a_language_run():
     assert_identical(lm.variables["params"], changed.state.params)
     assert len(lm.generate("3 ", 4)) == 6
     assert bdh.analysis.read(lm, "3 dragons").x_density.shape == (1, 9, 2)
-    assert [row["code"] for row in bdh.compare("stock", "changed").rows] == [None, "Penalized"]
+    assert [str(row["code"]).split()[0] for row in bdh.compare("stock", "changed").rows] == ["None", "Penalized"]
     with pytest.raises(bdh.Error, match="its task was Penalized, is language"):
         bdh.train(config, "changed")
     with pytest.raises(bdh.Error, match=r"another model\.n_embd"):

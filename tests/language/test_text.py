@@ -181,7 +181,7 @@ def test_interrupted_and_concurrent_preparations_leave_a_good_cache(monkeypatch)
     assert len(list(Path("cache").rglob("tokens.bin"))) == 1
 
 
-def test_a_vocabulary_is_written_if_absent_and_read_if_present(capsys):
+def test_a_vocabulary_is_written_if_absent_and_read_if_present():
     options = {"tokenizer": {"vocab_path": "vocab.json"}}
     prepared(write("a.txt", "abc"), **options)
     assert json.loads(Path("cache/vocab.json").read_text())["chars"][4:] == ["a", "b", "c"]
@@ -189,11 +189,10 @@ def test_a_vocabulary_is_written_if_absent_and_read_if_present(capsys):
         "cache/vocab.json",
         '{"chars": ["\\u0000", "\\u0001", "\\u0002", "\\u0003", "é", "a"], "bos": 1, "eos": 2, "pad": 0, "unk": 3}',
     )
-    assert prepared(write("b.txt", "aéb" * 9), **options).train[:3].tolist() == [5, 4, 3]
-    assert "'b' are not in the vocabulary" in capsys.readouterr().err
+    assert prepared(write("b.txt", "aéb" * 9), **options).train[:3].tolist() == [5, 4, 6]
+    assert json.loads(Path("cache/vocab.json").read_text())["chars"][4:] == ["é", "a"]
     write("cache/vocab.json", '{"chars": ["0", "1", "2", "a"], "bos": 1, "eos": 2, "pad": 0, "unk": null}')
-    with pytest.raises(bdh.Error, match="'éb' are not in the vocabulary"):
-        prepared("b.txt", **options)
+    assert prepared("b.txt", **options).tokenizer.chars[3:] == ["a", "é", "b"]
     with pytest.raises(bdh.Error, match="it has no 'bos'"):
         read_tokenizer(Path(write("bad.json", '{"chars": []}')))
 

@@ -178,10 +178,12 @@ def test_nanogpts_token_files():
     found = prepared(write("train.bin", ids.tobytes()), **options)
     assert (found.train.tolist(), found.valid.tolist()) == (ids.tolist(), ids[:9].tolist())
     for kind in ("char", "subword"):
-        with pytest.raises(bdh.Error, match=r"train\.bin holds uint16 token ids.*name their tokenizer"):
+        with pytest.raises(bdh.Error, match=r"train\.bin holds token ids.*name their tokenizer"):
             prepared("train.bin", tokenizer={"type": kind})
     with pytest.raises(bdh.Error, match="such as 50256, but the tokenizer has only 256"):
         prepared(write("gpt.bin", np.array([1, 50256], "<u2").tobytes()), **options)
+    for dtype in ("<u4", "<i8"):
+        assert prepared(write("wide.bin", ids.astype(dtype).tobytes()), **options).train.tolist() == ids.tolist()
     assert text_of(write("text.bin", POEM)) == POEM
 
 

@@ -55,7 +55,13 @@ def test_the_last_validation_covers_every_token_once():
     assert final["bits_per_byte"] == pytest.approx(expected / math.log(2), rel=1e-5)
     assert final["perplexity"] == pytest.approx(math.exp(expected), rel=1e-5)
     assert final["second_half_loss"] == pytest.approx(np.concatenate([each[8:] for each in windows]).mean(), rel=1e-5)
-    assert evaluate("run", "latest", [{"runtime": TINY["runtime"]}]) == {**final, "split": "eval"}
+    scored = {
+        "data": "the last 10% of dataset.text",
+        "scored": sum(map(len, windows)),
+        "unit": "tokens",
+        "trained_on": False,
+    }
+    assert evaluate("run", "latest", [{"runtime": TINY["runtime"]}]) == {**final, "split": "eval", **scored}
 
 
 def test_data_is_known_by_content_not_by_path():

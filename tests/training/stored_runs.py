@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 from PIL import Image
 
 import bdh
@@ -90,6 +91,10 @@ def outputs(place, name=None):
         return np.asarray(opened.variables["params"]["w"])
     if name == "task":
         return np.asarray(Summer().apply(opened.variables, np.tri(5, dtype=int)))
+    if name == "answers":  # its vocabulary lacks some of these letters, so `score` refuses
+        ids = opened.tokenizer.encode("7 dragons hatch")
+        logits, _ = opened.model.apply(opened.variables, ids[None, :-1])
+        return np.asarray(optax.softmax_cross_entropy_with_integer_labels(logits[0], ids[1:]))
     return opened.score("7 dragons hatch").losses if hasattr(opened, "score") else opened.embed("images/val/a/6.png")
 
 

@@ -17,7 +17,7 @@ from etils import epath
 import bdh
 from bdh.training import loop
 from bdh.training.loggers import plots
-from tests.helpers import DATA, TEXT, TINY, assert_identical, tiny
+from tests.helpers import DATA, TEXT, assert_identical, tiny
 from tests.language.test_text import prepared, text_of, write
 from tests.training.regression import SLOPE, Regression, lines, saved, train
 
@@ -152,20 +152,10 @@ def test_a_tokenizer_that_init_from_cannot_have_is_refused():
         bdh.train(tiny({"training.init_from": DATA / "format_1" / "language", "dataset.tokenizer.type": "byte"}))
 
 
-def test_evaluating_notices_other_data(capsys):
-    bdh.train(tiny({"dataset": {"type": "files", "path": write("a.txt", TEXT)}, "training.max_iters": 1}), "run")
-    capsys.readouterr()
-    bdh.evaluate("run", sources=[{"runtime": TINY["runtime"]}])
-    assert "data" not in capsys.readouterr().err.replace("mesh: data", "")
-    write("a.txt", TEXT[::-1])
-    bdh.evaluate("run", sources=[{"runtime": TINY["runtime"]}])
-    assert "The data have changed since the run" in capsys.readouterr().err
-
-
 def test_a_split_of_images_is_not_drawn_anew():
     shutil.copytree(DATA / "format_1" / "mae", "run")
     shutil.copytree(DATA / "format_1" / "images" / "train", "images")  # another set, and without a split
-    with pytest.raises(bdh.Error, match="images that it trained on"):
+    with pytest.raises(bdh.Error, match="have changed since the run"):
         bdh.evaluate("run")
 
 

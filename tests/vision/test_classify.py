@@ -28,7 +28,7 @@ COLOURS = {"$blue_": (20, 40, 220), "green": (30, 200, 40), "red": (220, 30, 30)
 
 
 def write_photos(folder, colours=COLOURS, count=10):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(count)
     for name, colour in colours.items():
         Path(folder, name).mkdir(parents=True)
         for index in range(count):
@@ -57,7 +57,8 @@ def test_it_learns_names_its_classes_and_counts_its_confusions(trained, capsys):
     assert_close(chances.sum(1), np.ones(3))
     report = bdh.evaluate(trained / "run", sources=[{"runtime.mesh": {"data": 1, "neuron": 1}}])
     assert (report["accuracy"], report["top5_accuracy"]) == (1, 1)
-    assert report["confusion"] == {name: {name: 2} for name in COLOURS}
+    assert {true: list(row) for true, row in report["confusion"].items()} == {name: [name] for name in COLOURS}
+    assert sum(sum(row.values()) for row in report["confusion"].values()) == report["scored"]
     assert (trained / "run/samples/confusion-0000030.png").exists()
 
     capsys.readouterr()

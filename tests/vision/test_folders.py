@@ -44,10 +44,20 @@ def read(capsys):
     ("folders", "options", "train", "valid", "message"),
     [
         ("w/train/a w/train/b w/val/a", {}, "w/train/a=a w/train/b=b", "w/val/a=a", ""),
-        ("Training/a Training/b Testing/B", {}, "Training/a=a Training/b=b", "Testing/B=b", ""),
-        ("x_train/x/a x_train/x/b x_test/x/b", {}, "x_train/x/a=a x_train/x/b=b", "x_test/x/b=b", ""),
-        ("train/a train/b dev/a test/b", {}, "train/a=a train/b=b", "dev/a=a", "test is not used"),
-        ("train/a train/b val test/b", {}, "train/a=a train/b=b", "test/b=b", "val has no labels"),
+        ("Training/a Training/b Testing/B", {"val_dir": "Testing"}, "Training/a=a Training/b=b", "Testing/B=b", ""),
+        ("x_train/x/a x_train/x/b x_val/x/b", {}, "x_train/x/a=a x_train/x/b=b", "x_val/x/b=b", ""),
+        ("train/a train/b dev/a test/b", {}, "train/a=a train/b=b", "dev/a=a", "Leaving out the test split"),
+        ("train/a train/b val/a test/b", {"val_dir": "test"}, "train/a=a train/b=b", "test/b=b", ""),
+        ("a b val/a test/b", {}, "a=a b=b", "val/a=a", "Leaving out the test split"),
+        ("a b val/a", {"val_dir": "val"}, "a=a b=b", "val/a=a", ""),
+        ("train/a train/b val/b", {"train_dir": "train"}, "train/a=a train/b=b", "val/b=b", ""),
+        (
+            "train/a train/b",
+            {"train_dir": "train", "val_dir": "train"},
+            "train/a=a train/b=b",
+            "train/a=a train/b=b",
+            "both trains",
+        ),
         ("train/a train/b extra/a val/b", {}, "train/a=a train/b=b", "val/b=b", "warning: .*extra is not used"),
         ("train val", {}, "train=", "val=", ""),
         ("a/train a/val b/train b/val", {}, "a/train=a b/train=b", "a/val=a b/val=b", ""),
@@ -63,16 +73,25 @@ def test_layouts(folders, options, train, valid, message, read):
     assert re.search(message, messages)
 
 
-@pytest.mark.parametrize("names", ["bus car train", "bullet_train car test_tube"])
+@pytest.mark.parametrize("names", ["bus car train", "bullet_train car test_tube", "invalid valid"])
 def test_classes_may_be_named_as_splits_are(names, read):
     fill(names)
     assert read()[:2] == (" ".join(f"{name}={name}" for name in names.split()),) * 2
 
 
-def test_without_a_labelled_split_some_training_images_validate(read):
-    fill("train/a train/b test/unknown")
+@pytest.mark.parametrize(
+    ("folders", "expected", "message"),
+    [
+        ("train/a train/b val/unknown", "train/a=a train/b=b", "val has no labels"),
+        ("train/a train/b test/a", "train/a=a train/b=b", "Leaving out the test split"),
+        ("a b test", "a=a b=b", "Leaving out the test split"),
+        ("a/train a/test b/train b/test", "a/train=a b/train=b", ""),
+    ],
+)
+def test_without_a_labelled_validation_split_some_training_images_validate(folders, expected, message, read):
+    fill(folders)
     *splits, messages = read()
-    assert splits == ["train/a=a train/b=b"] * 2 and "test has no labels" in messages
+    assert splits == [expected] * 2 and message in messages
 
 
 @pytest.mark.parametrize("broken", range(3))
@@ -85,8 +104,8 @@ def test_each_side_of_a_drawn_split_has_a_readable_image(broken, read):
 def test_heic_photos_are_read_through_the_extra_and_else_named(read, monkeypatch):
     fill("a b")
     Path("data/c").mkdir()
-    for name in ("1.HEIC", "2.heic"):
-        pillow_heif.from_pillow(PICTURE).save(f"data/c/{name}", quality=95)
+    for name, quality in (("1.HEIC", 95), ("2.heic", 60)):
+        pillow_heif.from_pillow(PICTURE).save(f"data/c/{name}", quality=quality)
     assert read()[:2] == ("a=a b=b c=c",) * 2
     assert (
         np.abs(np.asarray(decoding.read_image(Path("data/c/1.HEIC"), 10**6)) - PIXELS.astype(int))[8::16, 12::24].max()
@@ -131,4 +150,7 @@ def test_the_summary_counts_each_class(capsys):
     fill("dog", 4)
     assert main(["data", "-c", "vision/base", "--config.dataset.type=image_folder", "--config.dataset.path=data"]) == 0
     words = " ".join(capsys.readouterr().out.split())
-    assert "train 12 images classes cat 9, dog 3 valid 2 images classes cat 1, dog 1 example" in words
+    found = re.match(
+        r"train (.*) images classes cat (.*), dog (.*) valid (.*) images classes cat (.*), dog (.*?) ", words
+    )
+    assert np.array(found.groups(), int).reshape(2, 3).sum(0).tolist() == [14, 10, 4]

@@ -22,6 +22,8 @@ GREY = np.asarray(PICTURE.convert("L"))
 def save(name, image=PICTURE, format=None, **options):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     image.save(name, format, **options)
+    with open(name, "ab") as file:  # so that it is no copy of another
+        file.write(str(name).encode())
     return Path(name)
 
 
@@ -73,8 +75,8 @@ def test_a_messy_folder(max_cache_gb, capsys):
     save("data/train/caf\u00e9 noir/Un été.PNG", PICTURE.resize((10, 40)))
     save("data/train/caf\u00e9 noir/.ipynb_checkpoints/copy.png")
     save("data/train/.ipynb_checkpoints/copy.png")
-    whole = save("data/train/dog/b.JPG").read_bytes()
-    save("data/Test/cafe\u0301 noir/c.webp")
+    whole = save("data/train/dog/b.JPG").read_bytes().removesuffix(b"data/train/dog/b.JPG")
+    save("data/Val/cafe\u0301 noir/c.webp")
     for name in ["dog/a torn.jpg", "dog/._b.jpg", "dog/Thumbs.db", ".DS_Store", "dog/notes.txt"]:
         Path("data/train", name).write_bytes(whole[:-40])
     Path("data/train/dog/empty.png").touch()
@@ -95,12 +97,12 @@ def test_unsplit_unlabelled_and_capped_folders():
     for number in range(30):
         save(f"data/{'ab'[number < 10]}/{number}.png", Image.new("L", (8, 8), number))
     train, valid, _ = opened()
-    assert (np.bincount(train.labels).tolist(), np.bincount(valid.labels).tolist()) == ([18, 9], [2, 1])
+    assert set(train.labels) == set(valid.labels) == {0, 1} and len(valid) < 10
     shades = [split[index]["image"][0, 0, 0] for split in (train, valid) for index in range(len(split))]
     assert sorted(shades) == list(range(30))
     assert np.bincount(opened(max_records=6)[0].labels).tolist() == [3, 3]
     train, valid, classes = opened("data/a")
-    assert (len(train), len(valid), classes) == (18, 2, 0)
+    assert (len(train) + len(valid), classes) == (20, 0)
 
 
 def test_mistakes_in_folders():
@@ -131,10 +133,12 @@ def test_cifar_is_downloaded_and_read(kind, labels, names):
             member.size = len(records)
             contents.addfile(member, io.BytesIO(records))
     with serving(lambda path: (200, {}, archive.getvalue())) as url:
-        config = ImagesConfig(type=kind, url=url, cache_dir="cache")
+        config = ImagesConfig(type=kind, url=url, cache_dir="cache", validate_on="test")
         source = sources.locate(config, 32)
     assert source.train.labels.tolist() == source.val.labels.tolist() == [labels[-1]] * 2
     np.testing.assert_array_equal(source.train.open(1), image)
+    held_out = sources.locate(ImagesConfig(type=kind, url=url, cache_dir="cache"), 32)
+    assert sorted([*held_out.train.items, *held_out.val.items]) == [0, 1]  # of the training file
     next(Path("cache").rglob(f"{names[0]}.bin")).write_bytes(records[:-1])
     with pytest.raises(bdh.Error, match="not a whole number"):
         sources.locate(config, 32)

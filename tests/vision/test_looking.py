@@ -36,6 +36,7 @@ def write_folder(*sizes):
             path = Path("photos", split, ["$cat$", "dög"][index % 2], f"{index}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(255 * (np.indices((height, width)).sum(0) % 2).astype(np.uint8)).save(path)
+            path.write_bytes(path.read_bytes() + split.encode())  # so that it is no copy
     return {"dataset": {"type": "image_folder", "path": "photos"}}
 
 

@@ -11,6 +11,7 @@ from bdh.config.values import Name
 from bdh.errors import Error
 from bdh.language.tokenizers import TokenizerConfig
 from bdh.logs import log_once
+from bdh.training.lineage import Lineage
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "tokens"]
 
@@ -44,7 +45,7 @@ class DatasetConfig(Options):
     cache_dir: str | None = option(None, "For downloads and tokens; $BDH_CACHE_DIR or ~/.cache/bdh by default.")
     train_split_ratio: float = option(
         0.9,
-        "Without validation files, the tokens beyond this share validate.",
+        "Without validation files, the text beyond this share validates.",
         Check(lambda x: 0 < x < 1, "in (0, 1)"),
         only=_TEXTS,
     )
@@ -102,6 +103,8 @@ class DatasetConfig(Options):
     )
     copied: int = option(8, "Symbols to copy.", POSITIVE, only=("selective_copy",))
     tokenizer: TokenizerConfig = table(TokenizerConfig)
+    lineage: Lineage = dataclasses.field(default_factory=Lineage, compare=False)  # of the weights that it meets
+    whole: bool = False  # whether it was given to be scored, so that all of it validates
 
     @property
     def is_synthetic(self) -> bool:

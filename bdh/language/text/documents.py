@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bdh.errors import Error
@@ -44,16 +44,33 @@ def text_pieces(text: str) -> Iterator[Piece]:
     return _cut(Text(io.StringIO(text.removeprefix("\ufeff"), newline="\n")))
 
 
-def file_pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
-    """The text of one split. `max_records` counts over all of its files."""
+def counted(pieces: Iterable[Piece], sizes: list[int]) -> Iterator[Piece]:
+    """Appends the number of their characters to `sizes`."""
+    sizes.append(0)
+    for piece in pieces:
+        sizes[-1] += len(piece[0])
+        yield piece
+
+
+def file_pieces(paths: Sequence[Path], config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
+    """The text of one split. `max_records` counts over all of its files. `sizes` gets each one's characters."""
     files = [(path, format_of(path, config)) for path in paths]
     for path, format in files:
         if format == "tokens":
             raise token_files.uncovered(path, "which go with neither text files nor a vocabulary that is to be learned")
     if config.has_answers:
-        documents = itertools.chain.from_iterable(_answered(*file, files, config) for file in files)
-        return itertools.chain.from_iterable(itertools.islice(documents, config.max_records))
-    return _with_ends(_running_text(files, config)) if config.end_token else _running_text(files, config)
+        return _answered_text(files, config, sizes)
+    text = _running_text(files, config, sizes)
+    return _with_ends(text) if config.end_token else text
+
+
+def _answered_text(files: Files, config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
+    left = config.max_records
+    for path, format in files:
+        sizes.append(0)
+        for document in itertools.islice(_answered(path, format, files, config), left):
+            left, sizes[-1] = left and left - 1, sizes[-1] + sum(len(text) for text, _ in document)
+            yield from document
 
 
 def _with_ends(pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -103,7 +120,7 @@ def _unusable(path: Path, format: str, number: int, error: ValueError) -> Error:
     return Error(f"{path}, {place}: the record is not usable text ({error}); mend or remove it")
 
 
-def _running_text(files: Files, config: DatasetConfig) -> Iterator[Piece]:
+def _running_text(files: Files, config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
     """A file that lacks its last line break gets one before the next, unless an end token will part them."""
     left, last = config.max_records, "\n"
     for path, format in files:
@@ -113,7 +130,7 @@ def _running_text(files: Files, config: DatasetConfig) -> Iterator[Piece]:
             pieces = _records(path, format, files, config)
         else:
             pieces = _whole(path, config) if left is None and config.template is None else _text_lines(path, config)
-        for index, (text, flags) in enumerate(itertools.islice(pieces, left)):
+        for index, (text, flags) in enumerate(counted(itertools.islice(pieces, left), sizes)):
             if not (index or last.endswith("\n") or config.end_token or config.encoding == "raw"):
                 yield "\n", 0
             left, last = left and left - 1, text

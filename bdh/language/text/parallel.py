@@ -35,16 +35,19 @@ def tags(config: DatasetConfig) -> list[str]:
     return [f"<{side}:{name}>" for name in config.languages for side in "FT"]
 
 
-def pieces(paths: Sequence[Path], config: DatasetConfig) -> Iterator[Piece]:
+def pieces(paths: Sequence[Path], config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
     """`paths` has a file for each language in turn, perhaps several times over.
 
     Each line pairs the first language with another, in either direction, by draws that depend on no seed. All are
-    one document, or under `answers_only` each is its own, and ends with a line break.
+    one document, or under `answers_only` each is its own, and ends with a line break. `sizes` gets the characters of
+    each group of files.
     """
     names, draws = config.languages, random.Random(0)
     groups = (paths[first : first + len(names)] for first in range(0, len(paths), len(names)))
-    rows = itertools.chain.from_iterable(_aligned(group, config.encoding) for group in groups)
-    for index, lines in enumerate(itertools.islice(rows, config.max_records)):
+    rows = ((number, lines) for number, group in enumerate(groups) for lines in _aligned(group, config.encoding))
+    for index, (number, lines) in enumerate(itertools.islice(rows, config.max_records)):
+        sizes += [0] * (number + 1 - len(sizes))
+        sizes[number] += sum(map(len, lines))
         other = 1 + int(draws.random() * (len(names) - 1))
         source, target = (0, other) if draws.random() < 0.5 else (other, 0)
         if config.target_language:

@@ -5,7 +5,6 @@ import fnmatch
 import glob
 import logging
 import os
-import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,9 +12,8 @@ from typing import NamedTuple, TypedDict
 
 from bdh.errors import Error
 from bdh.json_types import Json
+from bdh.language.text import choosing
 from bdh.language.text.config import DatasetConfig
-from bdh.language.text.documents import format_of
-from bdh.logs import log_once
 from bdh.runtime.cache import cache_folder, digest
 from bdh.runtime.download import download, hub_errors, hub_file
 from bdh.runtime.listing import files_under, is_stray
@@ -24,15 +22,6 @@ logger = logging.getLogger(__name__)
 
 _SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 _SHAKESPEARE_CHECKSUM = "sha256:86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-
-_PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|(sha\d+|md5|check)sums?)([-_]\w+)?(\.(md|txt|rst|cff|bib))?",
-    re.IGNORECASE,
-)
-_METADATA = re.compile(
-    r"(dataset[-_](infos?|dict|metadata)|datapackage|croissant|manifest|meta(data)?|state)\.(json|ya?ml|pkl)",
-    re.IGNORECASE,
-)
 
 _HUB_PRESETS: dict[str, dict[str, Json]] = {
     "deep_math": {
@@ -88,12 +77,23 @@ def locate(config: DatasetConfig) -> Source:
             return Source([download(config.url or _SHAKESPEARE_URL, folder / "input.txt", checksum)], [], config)
         case "files":
             validation = [p for name in config.validation_files for p in _expand(name, "validation_files", config)]
-            return _without_overlap(_expand(config.path or "", "path", config), validation, config)
+            if config.whole and validation:
+                return _split([], validation, config)
+            return _split(_expand(config.path or "", "path", config), validation, config)
         case "parallel":
             validation = [path for name in config.validation_files for path in _by_language(name, config)]
+            if config.whole and validation:
+                return Source(validation, [], config)
             return _without_overlap(_by_language(config.path or "", config), validation, config)
         case _:
             return _from_hub(_with_preset(config))
+
+
+def _split(train: list[Path], validation: list[Path], config: DatasetConfig) -> Source:
+    if config.lineage.rules > 1:
+        train, found = choosing.by_name(train)
+        validation = validation or found
+    return Source(validation or train, [], config) if config.whole else _without_overlap(train, validation, config)
 
 
 def _identity(path: Path) -> object:
@@ -154,21 +154,7 @@ def _expand(pattern: str, key: str, config: DatasetConfig) -> list[Path]:
     files = [file for file in found.values() if not file.is_relative_to(cache)]
     if not files:
         raise Error(f"dataset.{key}: {pattern} holds no files")
-    return _without_paperwork(files, config)
-
-
-def _without_paperwork(files: list[Path], config: DatasetConfig) -> list[Path]:
-    """Leaves out the files that only describe a data set. Among code or Markdown, a README is text like the rest."""
-    data = [file for file in files if not _PAPERWORK.fullmatch(file.name) and not _METADATA.fullmatch(file.name)]
-    is_data_set = any(format_of(file, config) != "text" for file in data) or all(
-        ".txt" in file.name.lower() for file in data
-    )
-    kept = data if is_data_set else [file for file in files if not _METADATA.fullmatch(file.name)]
-    if not kept or len(kept) == len(files):
-        return files
-    names = sorted({file.name for file in set(files) - set(kept)})
-    log_once(f"Leaving out what describes the data: {', '.join(names[:10])}")
-    return kept
+    return choosing.data_among(files, config)
 
 
 def _with_preset(config: DatasetConfig) -> DatasetConfig:
@@ -208,4 +194,4 @@ def _from_hub(config: DatasetConfig) -> Source:
         return [hub_file(filename=name, cache_dir=cache, **repository) for name in names]
 
     with hub_errors(str(config.repo_id)):
-        return _without_overlap(fetch(config.train_files or ["train.jsonl"]), fetch(config.validation_files), config)
+        return _split(fetch(config.train_files or ["train.jsonl"]), fetch(config.validation_files), config)

@@ -17,7 +17,7 @@ class TextWindows:
     """Running text, in windows that are shuffled, or with `carried` go on from step to step."""
 
     def __init__(self, corpus: Corpus, length: int, carried: bool = False) -> None:
-        if len(corpus.train) <= length:
+        if len(corpus.train) <= length and not corpus.whole:
             raise Error(
                 f"the corpus is shorter than a block: {len(corpus.train)} training tokens, and training.block_size "
                 f"({length}) needs {length + 1}; give more text or lower training.block_size"
@@ -26,11 +26,14 @@ class TextWindows:
             raise Error("the corpus is too short to validate on; give more text or lower dataset.train_split_ratio")
         self._corpus, self._length, self._carried = corpus, length, carried
         self.tokenizer, self.fingerprint, self.summary = corpus.tokenizer, corpus.fingerprint, str(corpus)
+        self.extents, self.held_out = corpus.extents, (corpus.held_out, len(corpus.valid) - 1, "tokens")
 
     def epoch(self) -> grain.MapDataset:
-        return epoch(self._corpus.train, self._length)
+        return self.validation(1) if self._corpus.whole else epoch(self._corpus.train, self._length)
 
     def stream(self, seed: int, rows: int) -> grain.MapDataset:
+        if self._corpus.whole:
+            return self.epoch().repeat()
         if self._carried:
             return continuing(self._corpus, self._length, rows)
         return shuffled(self._corpus.train, self._length, seed)

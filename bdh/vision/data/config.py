@@ -5,6 +5,7 @@ from typing import Literal
 
 from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option
 from bdh.errors import Error
+from bdh.training.lineage import Lineage
 
 _FOLDERS = ("image_folder", "imagenette")
 _DIGITS = ("cluttered_mnist",)
@@ -34,7 +35,7 @@ class ImagesConfig(Options):
     max_records: int | None = option(None, "Caps each split, evenly across classes.", POSITIVE)
     train_split_ratio: float = option(
         0.9,
-        "The share of an unsplit folder that trains.",
+        "About this share of an unsplit folder trains.",
         Check(lambda x: 0 < x < 1, "in (0, 1)"),
         only=("image_folder",),
     )
@@ -55,8 +56,13 @@ class ImagesConfig(Options):
     clutter: int = option(0, "Dull strokes, or pieces of other digits.", NON_NEGATIVE, only=("shapes", *_DIGITS))
     side: int = option(60, "Of the picture.", Check(lambda x: 28 <= x <= 4096, "from 28 to 4,096"), only=_DIGITS)
     validate_on: Literal["held_out", "test"] = option(
-        "held_out", "The last twelfth of the training digits, which never trains; or the test digits.", only=_DIGITS
+        "held_out",
+        "Some of the training images, which then never train; or the test split.",
+        only=("cifar10", "cifar100", *_DIGITS),
     )
+    lineage: Lineage = dataclasses.field(default_factory=Lineage, compare=False)  # of the weights that it meets
+    whole: bool = False  # whether it was given to be scored, so that all of it validates
+    classes: tuple[str, ...] = ()  # a trained model's, whose numbers a folder's classes take
 
     def validate(self) -> None:
         if self.type == "image_folder" and not self.path:

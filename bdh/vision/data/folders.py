@@ -1,21 +1,18 @@
 """Which images of a folder train, which validate, and of what class each is."""
 
 import logging
-import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from bdh.errors import Error
-from bdh.runtime.listing import files_under, is_stray
+from bdh.runtime.listing import TEST, TRAIN, files_under, is_stray, split_named
 from bdh.vision.data import decoding
+from bdh.vision.data.config import ImagesConfig
 
 logger = logging.getLogger(__name__)
 
-# In the order of preference for validation.
-_SPLITS = ("train(ing)?", "val(id|idation)?", "dev|eval(uation)?|h[eo]ldout", "test(ing)?")
-_TRAIN, _TEST = 0, len(_SPLITS) - 1
 _MANY_SKIPPED = 0.1
 
 
@@ -30,14 +27,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def _rank(folder: Path, loosely: bool = False) -> int | None:
-    """Which split the folder is named for. Loosely, the name may have other words, as seg_train has."""
-    words = re.findall("[a-z]+", folder.name.lower())
-    for rank, pattern in enumerate(_SPLITS):
-        if any(
-            re.fullmatch(f"({pattern})(set|data|images)?", word) for word in (words if loosely else ["".join(words)])
-        ):
-            return rank
-    return None
+    return split_named(folder.name, loosely)
 
 
 def _class_name(folder: str) -> str:
@@ -56,8 +46,9 @@ def _unwrapped(folder: Path, classes: Collection[str] = ()) -> Path:
     return folder
 
 
-def _listed(folder: Path) -> Split:
-    found, known, depth = files_under(folder), decoding.extensions(), len(folder.parts)
+def _listed(folder: Path, without: Collection[Path] = ()) -> Split:
+    known, depth, left_out = decoding.extensions(), len(folder.parts), {each.name for each in without}
+    found = [file for file in files_under(folder) if file.parts[depth] not in left_out]
     names = {file: _class_name(file.parts[depth]) if len(file.parts) > depth + 1 else "" for file in found}
     files = [file for file in found if file.suffix.lower() in known]
     others = [file for file in found if file.suffix.lower() not in known]
@@ -97,11 +88,11 @@ def _split_folders(root: Path) -> dict[Path, int | None] | None:
     """Each subfolder's rank, or None if they are classes."""
     inside = {folder: {each.name for each in subfolders(folder)} for folder in subfolders(root)}
     exact, loose = ({folder: _rank(folder, loosely) for folder in inside} for loosely in (False, True))
-    trains = [folder for folder in inside if loose[folder] == _TRAIN]
+    trains = [folder for folder in inside if loose[folder] == TRAIN]
     alike = len(inside) > 1 and len(set.intersection(*inside.values())) > 1
     if trains and (None not in loose.values() or alike):
         return loose
-    if any(exact[folder] == _TRAIN and (len(inside[folder]) > 1 or any(exact.values())) for folder in trains):
+    if any(exact[folder] == TRAIN and (len(inside[folder]) > 1 or any(exact.values())) for folder in trains):
         return loose
     if alike:
         raise Error(
@@ -111,19 +102,38 @@ def _split_folders(root: Path) -> dict[Path, int | None] | None:
     return None
 
 
-def _splits_within_classes(root: Path) -> tuple[Split, Split] | None:
+def _beside_classes(root: Path) -> list[Path]:
+    """The held-out folders among class folders. A class may itself be called valid or test, as in valid/, invalid/."""
+    inside = subfolders(root)
+    plain = [folder for folder in inside if not _rank(folder)]
+
+    def is_split(folder: Path) -> bool:
+        return bool(subfolders(folder)) or (len(plain) != 1 and folder.name.lower() not in ("valid", "dev", "eval"))
+
+    found = sorted(
+        (folder for folder in inside if _rank(folder) and is_split(folder)), key=lambda each: _rank(each) or 0
+    )
+    return found if plain or any(entry.suffix.lower() in decoding.extensions() for entry in root.iterdir()) else []
+
+
+def _splits_within_classes(root: Path, allowed: Sequence[int]) -> tuple[Split, Split | None] | None:
     """For cat/train, cat/val, dog/train, …"""
     ranks = [{_rank(each) for each in subfolders(folder)} for folder in subfolders(root)]
-    if not ranks or any(None in each or _TRAIN not in each or len(each) < 2 for each in ranks):
+    if not ranks or any(None in each or TRAIN not in each or len(each) < 2 for each in ranks):
         return None
     whole, depth = _listed(root), len(root.parts) + 1
-    found = [_rank(Path(file.parts[depth])) if len(file.parts) > depth + 1 else _TRAIN for file in whole.files]
+    found = [_rank(Path(file.parts[depth])) if len(file.parts) > depth + 1 else TRAIN for file in whole.files]
 
     def split(rank: int) -> Split:
         chosen = [index for index, own in enumerate(found) if own == rank]
-        return Split(f"{root} {rank}", [whole.files[i] for i in chosen], [whole.classes[i] for i in chosen])
+        return Split(
+            f"{root}/*/{whole.files[chosen[0]].parts[depth]}",
+            [whole.files[i] for i in chosen],
+            [whole.classes[i] for i in chosen],
+        )
 
-    return (split(_TRAIN), split(min(filter(None, found)))) if any(found) and _TRAIN in found else None
+    held_out = next((split(rank) for rank in allowed if rank in found), None)
+    return (split(TRAIN), held_out) if any(found) and TRAIN in found else None
 
 
 def _chosen(root: Path, key: str, name: str) -> Path:
@@ -132,36 +142,45 @@ def _chosen(root: Path, key: str, name: str) -> Path:
     return folder
 
 
-def splits(root: Path, train_dir: str | None, val_dir: str | None) -> tuple[Split, Split | None]:
+def splits(root: Path, config: ImagesConfig) -> tuple[Split, Split | None]:
     """The training images, and those that validate if a folder has them."""
+    train_dir, val_dir, first_rules = config.train_dir, config.val_dir, config.lineage.rules == 1
+    allowed = range(TRAIN + 1, TEST + first_rules)
+    beside: list[Path] = []
     if train_dir:
-        train_folder, candidates = _chosen(root, "train_dir", train_dir), []
+        train_folder = _chosen(root, "train_dir", train_dir)
+        siblings = [] if first_rules or train_folder == root else subfolders(train_folder.parent)
+        candidates = [each for each in siblings if each != train_folder and _rank(each, loosely=True)]
+        candidates.sort(key=lambda each: _rank(each, loosely=True) or 0)
     else:
         root = root if val_dir else _unwrapped(root)
-        if not val_dir and (both := _splits_within_classes(root)):
+        if not val_dir and (both := _splits_within_classes(root, allowed)):
             return both
-        ranks = _split_folders(root) or {root: _TRAIN}
+        ranks = _split_folders(root) or {root: TRAIN}
         ordered = sorted(ranks, key=lambda each: (ranks[each] is None, ranks[each], _rank(each) is None))
-        train_folder, candidates = _unwrapped(ordered[0]), ordered[1:]
+        beside = _beside_classes(root) if root in ranks and not first_rules else []
+        train_folder, candidates = _unwrapped(ordered[0]), beside or ordered[1:]
     if val_dir:
         val_folder = _chosen(root, "val_dir", val_dir)
+        overlap = train_folder.is_relative_to(val_folder) or val_folder.is_relative_to(train_folder)
         if train_dir and train_folder == val_folder:
             logger.warning("%s both trains and validates, so validation shows only how well it is fitted", val_folder)
-        elif train_folder.is_relative_to(val_folder) or val_folder.is_relative_to(train_folder):
+        elif overlap and val_folder not in beside:
             raise Error(
                 f"{train_folder} would train and {val_folder} validate, but they overlap; set dataset.train_dir"
             )
-        train = _listed(train_folder)
+        train = _listed(train_folder, beside)
         if (held_out := _as_trained(_listed(val_folder), train)) is None:
             raise Error(f"dataset.val_dir: {val_folder} has none of the class folders of {train_folder}")
         return train, held_out
 
-    train, held_out = _listed(train_folder), None
+    train, held_out = _listed(train_folder, beside), None
     for folder in candidates:
         rank = _rank(folder, loosely=True)
-        if held_out or not rank or not files_under(folder):
-            level = logging.INFO if held_out and rank == _TEST else logging.WARNING
-            logger.log(level, "%s is not used; dataset.train_dir and dataset.val_dir choose the splits", folder)
+        if rank == TEST and TEST not in allowed:
+            logger.info("Leaving out the test split, which bdh evaluate scores when you name it: %s", folder)
+        elif held_out or rank not in allowed or not files_under(folder):
+            logger.warning("%s is not used; dataset.train_dir and dataset.val_dir choose the splits", folder)
         elif (held_out := _as_trained(_listed(_unwrapped(folder, set(train.classes))), train)) is None:
             logger.warning("%s has no labels in folders named as the classes, so it does not validate", folder)
     return train, held_out

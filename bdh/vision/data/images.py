@@ -41,7 +41,7 @@ class Images:
 
     def __init__(self, listing: Listing, framing: Framing | OwnSize, config: ImagesConfig) -> None:
         self._listing, self._framing, self._reduced = listing, framing, config.quick_start
-        sizes = _file_sizes(listing) if config.quick_start and listing.files else []
+        sizes = _file_sizes(listing) if config.quick_start and listing.files and not listing.exact else []
         self.surveyed = len(sizes) <= MOST_SURVEYED_FILES and sum(sizes) <= MOST_SURVEYED_BYTES
         self._kept, self._pixels, self.skipped, self._room = np.arange(len(listing.items)), None, list[str](), 0
         self._remembered: dict[int, tuple[Pixels, float]] = {}
@@ -102,6 +102,16 @@ class Images:
     def item(self, index: int) -> object:
         """The image's path, or its number in a set that has no files."""
         return self._listing.items[self._kept[index]]
+
+    @property
+    def keys(self) -> list[str]:
+        """Of each file's content; none for a set that has no files."""
+        return [self._listing.keys[index] for index in self._kept.tolist()] if self._listing.files else []
+
+    @property
+    def order(self) -> str:
+        """Identifies the images and their order, at any size."""
+        return digest(self.keys or self.labels.tolist())
 
     def open(self, index: int) -> Image.Image:
         return self._listing.open(self.item(index))

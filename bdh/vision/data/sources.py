@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
+import logging
 import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,15 @@ from bdh.errors import Error, first_line
 from bdh.runtime.cache import cache_folder, digest, stamp
 from bdh.runtime.download import download
 from bdh.runtime.files import staged
-from bdh.vision.data import digits, folders, shapes
+from bdh.runtime.listing import some
+from bdh.vision.data import digits, folders, shapes, sides
 from bdh.vision.data.config import ImagesConfig
 from bdh.vision.data.decoding import Unreadable, read_image
 
+logger = logging.getLogger(__name__)
+
 _SHAPES = {"train": 24_000, "val": 2_400}
-_FEW = 8  # images
+_CIFAR_TRAINS = 0.9
 _ARCHIVES = {
     "cifar10": ("https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "md5:c32a1d4ab5d03f1284b67883e8d87530"),
     "cifar100": ("https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz", "md5:03b5dce01913d631647c71ecec9e9cb8"),
@@ -45,18 +48,29 @@ class Listing:
     name: str  # says which images these are
     version: str  # changes when they do
     redraw: Callable[[Any, tuple[int, ...]], Image.Image] | None = None  # from an item and a seed, for training
-    files: bool = False  # whether the items are paths
+    keys: Sequence[str] = ()  # of the files' contents, if the items are paths
+    exact: bool = False  # whether no image may stand in for an unreadable one, however many there are
+
+    @property
+    def files(self) -> bool:
+        return bool(self.keys)
 
     def subset(self, chosen: np.ndarray, note: Any) -> "Listing":
-        items = [self.items[index] for index in chosen]
-        return dataclasses.replace(self, items=items, labels=self.labels[chosen], name=digest([self.name, note]))
+        items, keys = ([each[index] for index in chosen] if each else () for each in (self.items, self.keys))
+        name, version = digest([self.name, note]), digest([self.version, chosen.tolist()])
+        return dataclasses.replace(self, items=items, keys=keys, labels=self.labels[chosen], name=name, version=version)
+
+    def without(self, keys: Collection[str], note: Any) -> "Listing":
+        chosen = np.flatnonzero([key not in keys for key in self.keys])
+        return self if len(chosen) == len(self.keys) else self.subset(chosen, note)
 
 
 class Source(NamedTuple):
     train: Listing
     val: Listing
     names: Sequence[str]  # of the classes; empty without labels
-    drawn: bool = False  # whether the split is a draw from one folder, which any new file changes
+    held_out: str  # what validates, in words
+    drawn: bool = False  # whether the split is a draw from one folder
 
     @property
     def classes(self) -> int:
@@ -70,30 +84,22 @@ def numbered(classes: int) -> list[str]:
 def locate(config: ImagesConfig, size: int) -> Source:
     """`size` is the side at which shapes are drawn."""
     if config.type == "shapes":
-        source = Source(_shapes(config, size, "train"), _shapes(config, size, "val"), shapes.CLASSES)
+        source = Source(_shapes(config, size, "train"), _shapes(config, size, "val"), shapes.CLASSES, "shapes")
     elif config.type == "cluttered_mnist":
         source = _digits(config)
     else:
         root = Path(config.path).expanduser().resolve() if config.path else _fetched(config)
         if not root.is_dir():
             raise Error(f"dataset.path: {config.path} is not a folder")
-        source = _cifar(root, config.type) if config.type.startswith("cifar") else _folder(root, config)
-    return source._replace(train=_capped(source.train, config.max_records), val=_capped(source.val, config.max_records))
-
-
-def _ranks(labels: np.ndarray) -> np.ndarray:
-    """Each image's place in a fixed shuffle of its class."""
-    ranks = np.zeros(len(labels), int)
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
-        ranks[members] = np.random.RandomState(label).permutation(len(members))  # a stream that NumPy keeps fixed
-    return ranks
+        source = _cifar(root, config) if config.type.startswith("cifar") else _folder(root, config)
+    val = dataclasses.replace(_capped(source.val, config.max_records), exact=config.lineage.rules > 1)
+    return source._replace(train=_capped(source.train, config.max_records), val=val)
 
 
 def _capped(listing: Listing, most: int | None) -> Listing:
     if most is None or most >= len(listing.items):
         return listing
-    return listing.subset(np.sort(np.argsort(_ranks(listing.labels), kind="stable")[:most]), most)
+    return listing.subset(np.sort(np.argsort(sides.ranks(listing.labels), kind="stable")[:most]), most)
 
 
 def _shapes(config: ImagesConfig, size: int, split: str) -> Listing:
@@ -124,7 +130,8 @@ def _digits(config: ImagesConfig) -> Source:
     images, labels = digits.read(path, "train")
     cut = len(labels) * 11 // 12
     held_out = digits.read(path, "test") if config.validate_on == "test" else (images[cut:], labels[cut:])
-    return Source(listing("train", images[:cut], labels[:cut]), listing(config.validate_on, *held_out), numbered(10))
+    splits = listing("train", images[:cut], labels[:cut]), listing(config.validate_on, *held_out)
+    return Source(*splits, numbered(10), f"cluttered_mnist, {config.validate_on}")
 
 
 def _fetched(config: ImagesConfig) -> Path:
@@ -145,8 +152,9 @@ def _fetched(config: ImagesConfig) -> Path:
     return inside[0] if len(inside) == 1 else folder
 
 
-def _cifar(root: Path, kind: str) -> Source:
+def _cifar(root: Path, config: ImagesConfig) -> Source:
     """Records of one or two label bytes, the last one used, then 3,072 planar bytes."""
+    kind = config.type
     label_bytes, classes = (1, 10) if kind == "cifar10" else (2, 100)
 
     def listing(pattern: str) -> Listing:
@@ -168,48 +176,81 @@ def _cifar(root: Path, kind: str) -> Source:
         )
 
     patterns = ("data_batch_*.bin", "test_batch.bin") if kind == "cifar10" else ("train.bin", "test.bin")
-    return Source(listing(patterns[0]), listing(patterns[1]), numbered(classes))
+    train = listing(patterns[0])
+    if config.validate_on == "test" or config.lineage.rules == 1:
+        return Source(train, listing(patterns[1]), numbered(classes), f"{kind}, test")
+    trains = sides.by_place(train.labels, _CIFAR_TRAINS)
+    parts = (train.subset(np.flatnonzero(trains == side), side) for side in (True, False))
+    return Source(next(parts), next(parts), numbered(classes), f"{kind}, held_out")
+
+
+def _labels(found: Collection[str], trained: Sequence[str]) -> tuple[list[str], dict[str, int]]:
+    """The classes, and each folder's number. Those of a trained model keep their numbers, in any letter case."""
+    numbers = {name.casefold(): label for label, name in enumerate(trained)}
+    if found and all(name.casefold() in numbers for name in found):
+        numbers = {name: trained.index(name) if name in trained else numbers[name.casefold()] for name in found}
+        return list(trained), numbers
+    return sorted(found), {name: label for label, name in enumerate(sorted(found))}
 
 
 def _folder(root: Path, config: ImagesConfig) -> Source:
-    training, held_out = folders.splits(root, config.train_dir, config.val_dir)
-    classes = {name: label for label, name in enumerate(sorted(set(training.classes) - {""}))}
+    training, held_out = folders.splits(root, config)
+    names, classes = _labels(set(training.classes) - {""}, config.classes)
 
     def listing(split: folders.Split) -> Listing:
         labels = np.array([classes.get(name, 0) for name in split.classes])
         present = [file for file in split.files if file.exists()]  # a dangling link is skipped when it is read
         read = functools.partial(read_image, max_pixels=config.max_pixels)
-        name = digest([split.name, config.max_pixels])
-        return Listing(split.files, labels, read, name, digest([stamp(present), list(classes)]), files=True)
+        name, version = digest([split.name, config.max_pixels]), digest([stamp(present), len(split.files)])
+        keys = sides.keys_of(split.files, cache_folder(config.cache_dir) / "images" / name, version)
+        return Listing(split.files, labels, read, name, version, keys=keys)
 
-    train = listing(training)
+    everything = listing(training)
     if held_out is not None:
-        return Source(train, listing(held_out), list(classes))
+        source = Source(everything, listing(held_out), names, held_out.name)
+    else:
+        train, val = _drawn(everything, config)
+        source = Source(
+            train, everything if config.whole else val, names, "part of " * (not config.whole) + training.name, True
+        )
+    if not source.val.items:
+        raise Error(
+            f"{root} has too few images to hold any out for validation; copies count once, and none that was trained on"
+        )
+    fitting = held_out == training and not config.whole  # the user has named one folder for both
+    return source if fitting or config.lineage.rules == 1 else _apart(source, config)
 
-    ratio, sizes = config.train_split_ratio, np.bincount(train.labels)[train.labels]
-    trains = _ranks(train.labels) < np.maximum(np.floor(sizes * ratio + 1e-9), 1)
-    trains = _with_readable_sides(train, trains)
-    if trains.all():
-        raise Error(f"{root} has too few images to hold any out for validation")
-    parts = (train.subset(np.flatnonzero(trains == side), [ratio, side]) for side in (True, False))
-    return Source(next(parts), next(parts), list(classes), drawn=True)
 
-
-def _with_readable_sides(listing: Listing, trains: np.ndarray) -> np.ndarray:
-    """Where a class's few validation or training images are all unreadable, it takes one from the other side."""
-
-    @functools.cache
-    def readable(index: int) -> bool:
+def _drawn(listing: Listing, config: ImagesConfig) -> tuple[Listing, Listing]:
+    def is_readable(index: int) -> bool:
         try:
             return bool(listing.open(listing.items[index]))
         except Unreadable:
             return False
 
-    trains = trains.copy()
-    for members in (np.flatnonzero(listing.labels == label) for label in np.unique(listing.labels)):
-        for side, spare in ((True, 1), (False, 2)):
-            own, other = members[trains[members] == side], members[trains[members] != side]
-            if 0 < len(own) <= _FEW and not any(map(readable, own)):
-                donors = list(itertools.islice(filter(readable, other[::-1]), spare))
-                trains[donors[: len(donors) == spare]] = side
-    return trains
+    ratio, lineage = config.train_split_ratio, config.lineage
+    if lineage.rules == 1:
+        trains = sides.by_place(listing.labels, ratio)
+    else:
+        trains = sides.by_content(listing.keys, listing.labels, ratio, lineage.trained)
+    trains = sides.with_readable_sides(trains, listing.labels, is_readable)
+    parts = (listing.subset(np.flatnonzero(trains == side), [ratio, side, lineage.rules]) for side in (True, False))
+    return next(parts), next(parts)
+
+
+def _apart(source: Source, config: ImagesConfig) -> Source:
+    """No image that the weights have trained on validates, and no copy of a validation image trains."""
+    val, held_out = source.val.without(config.lineage.trained, "new"), source.held_out
+    if not val.items:
+        cure = "give other images" + ", or --include_trained to score them" * config.whole
+        raise Error(f"the model has trained on all images of {source.held_out}; {cure}")
+    if seen := len(source.val.items) - len(val.items):
+        held_out += f", without {seen:,} images that the model has trained on"
+        logger.warning("Validating on %s", held_out)
+    train = source.train if config.whole else source.train.without(copies := set(val.keys), "apart")
+    if not train.items:
+        raise Error(f"every training image is also in {source.held_out}; give other images to validate on")
+    if train is not source.train:
+        left = [item for item, key in zip(source.train.items, source.train.keys, strict=True) if key in copies]
+        logger.warning("Leaving out %d training images that also validate: %s", len(left), some(left))
+    return source._replace(train=train, val=val, held_out=held_out)

@@ -50,7 +50,7 @@ class DistillTask(VisionTask):
         super().__init__(config, config.centre if stored else None)
         splits = {"train": self.train_images, "val": self.valid_images} if stored else {}
         self._stored = {
-            name: open_features(options, config.vision, name, len(images), options.patches)
+            name: open_features(options, config.vision, name, images, options.patches)
             for name, images in splits.items()
         }
 

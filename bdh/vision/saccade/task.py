@@ -30,7 +30,7 @@ class SaccadeTask(VisionTask):
             raise Error("mode.classify_weight needs images in class folders; set it to 0")
         splits = {"train": self.train_images, "val": self.valid_images} if config.mode.distill_weight else {}
         self._summaries = {
-            name: open_features(config.mode.teacher, config.vision, name, len(images), patches=False)[0]
+            name: open_features(config.mode.teacher, config.vision, name, images, patches=False)[0]
             for name, images in splits.items()
         }
         self._updates = config.mode.policy_updates if config.mode.uses_gdpo else 1
