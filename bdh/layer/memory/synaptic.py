@@ -30,6 +30,11 @@ class Chunks(NamedTuple):
     timeline: Timeline  # (1, B, C, T), or with one row for all
 
 
+def _moved(array: Array, source: int, destination: int) -> Array:
+    """The heads' axis. Not by a transpose, whose layout XLA would give to a run's whole carry, and copy that."""
+    return jnp.stack(jnp.unstack(array, axis=source), destination)
+
+
 class SynapticMemory(BuiltinMemory):
     decay_type: type[Decay] = FixedDecay
     all_neurons: int = 16  # of a head, on all devices
@@ -78,7 +83,7 @@ class SynapticMemory(BuiltinMemory):
         (rows, length, _), flags = v.shape, (tokens.mask, tokens.reset)
         scale = 1.0 if self.multiply.has_range else 2.0 ** -round(math.log2(self.all_neurons) / 2)
         queries, keys, following = self.normalized(queries) * scale, None, None
-        rho, held = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1) * scale, (state.rho, state.key))
+        rho, held = jax.tree.map(lambda leaf: _moved(leaf, 1, 0) * scale, (state.rho, state.key))
         if self.shifted:
             keys, following = shift.delayed(queries[-self.shifted :], held, *flags)
             keys = shift.in_last_heads(queries, keys)
@@ -103,5 +108,5 @@ class SynapticMemory(BuiltinMemory):
             # A first token reads nothing, nor does a shifted head's second. LN would blow up their gradient.
             blind = np.arange(self.heads)[:, None, None] >= self.heads - self.shifted
             a = jnp.where((tokens.positions <= blind)[..., None], jax.lax.stop_gradient(a), a) / scale**2
-        rho, key = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1) / scale, (rho, following))
+        rho, key = jax.tree.map(lambda leaf: _moved(leaf, 0, 1) / scale, (rho, following))
         return a, state._replace(rho=rho, key=key)
