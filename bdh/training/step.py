@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Int, PyTree
 
 from bdh.errors import Error
@@ -118,9 +119,9 @@ def _gradients(
     def accumulate(running: PyTree, numbered: tuple[Array, PyTree]) -> tuple[PyTree, Metrics]:
         """The carry is updated in place: for a large model it is most of the memory."""
         (total, others, carry), (index, piece) = running, numbered
-        own = jax.tree.map(lambda leaf: leaf[:, index].reshape(-1, *leaf.shape[3:]), carry)
+        own = jax.tree.map(lambda leaf: _row_major(leaf[:, index].reshape(-1, *leaf.shape[3:])), carry)
         grads, (metrics, own, others) = differentiate(state.params, others, piece, own)
-        carry = jax.tree.map(lambda leaf, new: _with_slice(leaf, new, index, axis=1), carry, own)
+        carry = jax.tree.map(lambda leaf, new: _with_slice(leaf, _row_major(new), index, axis=1), carry, own)
         return (optax.tree.add_scale(total, metrics["count"], grads), others, carry), metrics
 
     start = (optax.tree.zeros_like(state.params), others, jax.tree.map(split.grouped, state.carry))
@@ -128,6 +129,13 @@ def _gradients(
     (total, others, carry), parts = jax.lax.scan(accumulate, start, numbered)
     metrics, carry = _merge(parts), jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[3:]), carry)
     return optax.tree.scale(1 / (scale * metrics["count"]), total), metrics, carry, others
+
+
+def _row_major(array: Array) -> Array:
+    """Or XLA gives the whole carry the layout that suits a slice's products, and copies it in and out."""
+    if jax.sharding.get_abstract_mesh().size > 1:  # XLA would gather the array to constrain it
+        return array
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 def _with_slice(array: Array, new: Array, index: Array, axis: int) -> Array:
