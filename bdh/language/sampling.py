@@ -235,8 +235,8 @@ class Sampler:
             [Stopper(config.stop, skip=count) for count in spaces],
             [self.after(start, i) for i in encoded],
         )
-        for burst in self.tokens(variables, leads, config, start, first_row, spaces):
-            rows = zip(stoppers, decoders, burst.tolist(), strict=True)
+        for burst in self._counted(variables, leads, config, start, first_row, spaces):
+            rows = zip(stoppers, decoders, burst, strict=True)
             yield [self._text(*row) for row in rows]
             if all(stopper.stopped for stopper in stoppers):
                 return
@@ -247,6 +247,24 @@ class Sampler:
     def spaces(self) -> Int[np.ndarray, " V"] | None:
         """Those that each token begins with, if a token may reach from a prompt into its continuation."""
         return None if self._answers else self._tokenizer.leading_spaces()
+
+    def _counted(
+        self,
+        variables: Variables,
+        prompts: Sequence[Sequence[int]],
+        config: GenerationConfig,
+        start: TextState | None,
+        first_row: int,
+        spaces: Sequence[int],
+    ) -> Iterator[list[list[int]]]:
+        """As `tokens`. A first one that only writes the prompt's `spaces` again does not count against the limit."""
+        limit, done, free = config.max_tokens, 0, list[bool]()
+        longer = dataclasses.replace(config, max_tokens=limit + (limit > 0 and any(spaces)))
+        for burst in self.tokens(variables, prompts, longer, start, first_row, spaces):
+            rows = burst.tolist()
+            free = free or [0 < count == self._last_spaces(row[:1]) for row, count in zip(rows, spaces, strict=True)]
+            yield [row[: limit + more - done] if limit > 0 else row for row, more in zip(rows, free, strict=True)]
+            done += burst.shape[1]
 
     def _last_spaces(self, ids: list[int]) -> int:
         """How many the last token has, if it has nothing else."""

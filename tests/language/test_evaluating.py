@@ -112,7 +112,9 @@ def test_subwords_reach_across_the_end_of_a_prompt():
         np.testing.assert_allclose(lm.score("3 dragons hatch"[cut:], "3 dragons hatch"[:cut]).losses, whole[-1:], 1e-4)
     words = [text for token in range(lm.tokenizer.vocab_size) if (text := lm.tokenizer.decode([token]))[:1] == " "]
     best = min(zip(map(float, lm.score(words, context="3 dragons")), words, strict=True))[1]
-    assert lm.generate("3 dragons ", 1, temperature=0) == "3 dragons" + best
+    assert best != " " and lm.generate("3 dragons ", 1, temperature=0) == "3 dragons" + best
+    lm.variables["params"]["lm_head"] *= 0  # the lowest allowed id wins, and that is a lone space
+    assert len(lm.generate("3 dragons ", 1, temperature=0)) == len("3 dragons ") + 1
 
 
 def test_pruning_reads_no_validation_text(monkeypatch):
