@@ -85,10 +85,12 @@ def _on_its_split(
     task = _task(config, folder, lineage=lineage if same_set else dataclasses.replace(lineage, rules=RULES))
     if origins.is_own(task.config, lineage, task.fingerprint()):
         return task
-    same_files = not task._extents() or lineage.after(task._extents(), "").held_out == lineage.held_out
-    if lineage.fingerprint and not changed and not (config.kind == "vision" and same_files):  # decoders differ
+    extents = task._extents()
+    # Another decoder gives other pixels, and so another fingerprint, for the same images.
+    same_images = config.kind == "vision" and (not extents or lineage.after(extents, "").held_out == lineage.held_out)
+    if lineage.fingerprint and not changed and not same_images:
         raise Error(f"the data have changed since the run, so they no longer have its validation split; {_CURE}")
-    if same_set and lineage.held_out is None and lineage.rules == 1 and task._extents() and now.get("path"):
+    if same_set and lineage.held_out is None and lineage.rules == 1 and extents and now.get("path"):
         raise Error(f"{folder.path} has no record of which of these data it trained on; {_CURE}")
     return task
 
@@ -100,7 +102,7 @@ def _on_all(config: Any, folder: RunFolder, lineage: Lineage, include_trained: b
         whole = dataclasses.replace(config, training=dataclasses.replace(config.training, carry_state=False))
     view = Lineage() if include_trained else dataclasses.replace(lineage, rules=RULES)
     task = _task(whole, folder, lineage=view, whole=True)
-    if view.leaks(task._extents()) and config.kind == "language":
+    if config.kind == "language" and view.leaks(task._extents()):
         cap = folder.stored_config()["dataset"]["max_records"]
         own = _task(config, folder, lineage=lineage, max_records=cap)
         return own if origins.is_own(own.config, lineage, own.fingerprint()) else task
