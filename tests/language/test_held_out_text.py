@@ -121,3 +121,44 @@ def test_what_was_skipped_is_said_each_time(capsys):
         prepared("a.jsonl")
         said = capsys.readouterr().err
         assert "skipped 1 records" in said and ("Tokenizing" in said) == fresh
+
+
+SAYINGS = [f"The dragon numbered {count:03} sleeps on its own coins." for count in range(40)]
+
+
+def write_records(name, texts):
+    return write(name, "".join(json.dumps({"text": text, "answer": "so"}) + "\n" for text in texts))
+
+
+@pytest.mark.parametrize("options", [{}, {"answer_field": "answer"}, {"tokenizer": {"type": "subword"}}])
+def test_copies_of_a_record_stay_on_one_side(options):
+    write_records("twice.jsonl", SAYINGS * 2)
+    write_records("once.jsonl", SAYINGS)
+    assert sides("twice.jsonl", **options) == sides("once.jsonl", **options)
+
+    write_records("d/train.jsonl", SAYINGS[:30])
+    write_records("d/valid.jsonl", SAYINGS[25:])
+    for text, wanted in zip(sides("d", **options), (SAYINGS[:25], SAYINGS[25:]), strict=True):
+        assert [saying for saying in SAYINGS if saying in text] == wanted
+
+
+def test_copies_of_a_sentence_pair_stay_on_one_side():
+    for language in ("en", "de"):
+        write(f"train.{language}", "\n".join(SAYINGS[:30]))
+        write(f"valid.{language}", "\n".join([SAYINGS[0], *SAYINGS[30:]]))
+    train, valid = sides(
+        "train.{language}", type="parallel", languages=("en", "de"), validation_files=("valid.{language}",)
+    )
+    assert [saying for saying in SAYINGS if saying in train] == SAYINGS[1:30] and SAYINGS[0] in valid
+
+
+def test_records_that_recur_within_training_or_are_short_all_stay():
+    texts = [*SAYINGS[:5], *SAYINGS[:5], "yes", *SAYINGS[5:], "yes"]
+    assert "".join(sides(write_records("d.jsonl", texts))).splitlines() == texts
+
+
+def test_validation_files_that_hold_the_training_records_are_refused():
+    write_records("d/train.jsonl", SAYINGS)
+    write_records("d/valid.jsonl", SAYINGS[::-1])
+    with pytest.raises(bdh.Error, match="40 of 40 training records are in the validation files"):
+        sides("d")

@@ -51,13 +51,6 @@ def read(capsys):
         ("a b val/a test/b", {}, "a=a b=b", "val/a=a", "Leaving out the test split"),
         ("a b val/a", {"val_dir": "val"}, "a=a b=b", "val/a=a", ""),
         ("train/a train/b val/b", {"train_dir": "train"}, "train/a=a train/b=b", "val/b=b", ""),
-        (
-            "train/a train/b",
-            {"train_dir": "train", "val_dir": "train"},
-            "train/a=a train/b=b",
-            "train/a=a train/b=b",
-            "both trains",
-        ),
         ("train/a train/b extra/a val/b", {}, "train/a=a train/b=b", "val/b=b", "warning: .*extra is not used"),
         ("train val", {}, "train=", "val=", ""),
         ("a/train a/val b/train b/val", {}, "a/train=a b/train=b", "a/val=a b/val=b", ""),
@@ -154,3 +147,9 @@ def test_the_summary_counts_each_class(capsys):
         r"train (.*) images classes cat (.*), dog (.*) valid (.*) images classes cat (.*), dog (.*?) ", words
     )
     assert np.array(found.groups(), int).reshape(2, 3).sum(0).tolist() == [14, 10, 4]
+
+
+def test_a_folder_that_is_named_for_both_splits_is_split(read):
+    fill("train/a train/b", 10)
+    both = read(train_dir="train", val_dir="train")[:2]
+    assert both == read(train_dir="train")[:2] and len(both[0].split()) > len(both[1].split()) > 0

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, UInt
@@ -13,7 +14,7 @@ from jaxtyping import Int, UInt
 from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.json_types import Json
-from bdh.language.text import copies, parallel, sources, subwords, writing
+from bdh.language.text import copies, parallel, repeats, sources, subwords, writing
 from bdh.language.text.config import DatasetConfig
 from bdh.language.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer, make_tokenizer, read_tokenizer
 from bdh.runtime.cache import cache_entry, cache_folder, digest, stamp
@@ -23,7 +24,7 @@ from bdh.training.lineage import Extent
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 4  # of the cache; raise it when the same source would give other files
+_VERSION = 5  # of the cache; raise it when the same source would give other files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,8 @@ def prepare(config: DatasetConfig, inherited: Tokenizer | None = None, grow: boo
     pinned, source = None if inherited else vocabulary_path(config), sources.locate(config)
     known, attempt = inherited or make_tokenizer(config.tokenizer, pinned), 0
     while True:
-        corpus = _tokenized(source, known or _learn_subwords(source, attempt), grow, attempt)
-        if config.lineage.rules == 1 or not (fewer := copies.apart(source, corpus.extents)):
+        corpus, folder = _tokenized(source, known or _learn_subwords(source, attempt), grow, attempt)
+        if config.lineage.rules == 1 or not (fewer := copies.apart(source, corpus.extents) or _apart(source, folder)):
             break
         source, attempt = fewer, attempt + 1
     if pinned and not pinned.exists():
@@ -75,7 +76,23 @@ def prepare(config: DatasetConfig, inherited: Tokenizer | None = None, grow: boo
     return corpus
 
 
-def _tokenized(source: sources.Source, tokenizer: Tokenizer, grow: bool, attempt: int) -> Corpus:
+def _apart(source: sources.Source, folder: Path) -> sources.Source | None:
+    """The source without the records that would be on both sides; None if it has none."""
+    twins, notes = np.fromfile(folder / "twins.bin", np.int64).reshape(-1, 3), _notes(folder)
+    cut = int(sum(notes["files"][0][-1][1:]) * _training_share(source))
+    skipped = repeats.to_skip(twins, cut, notes["records"], named=bool(source.validation))
+    return source._replace(skipped=skipped) if skipped else None
+
+
+def _notes(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "corpus.json").read_bytes())
+
+
+def _training_share(source: sources.Source) -> float:
+    return 0 if source.config.whole else 1 if source.validation else source.config.train_split_ratio
+
+
+def _tokenized(source: sources.Source, tokenizer: Tokenizer, grow: bool, attempt: int) -> tuple[Corpus, Path]:
     config = source.config
     chars, lossy = isinstance(tokenizer, CharTokenizer), config.lineage.rules == 1
     growing = isinstance(tokenizer, CharTokenizer) and (tokenizer.is_empty or (grow and not lossy))
@@ -94,13 +111,14 @@ def _tokenized(source: sources.Source, tokenizer: Tokenizer, grow: bool, attempt
             except writing.TooNarrow:
                 writing.write(draft, source, tokenizer.reader(growing, lossy), np.dtype(np.uint32), seam)
     folder = family / version
-    return _open(folder, source, read_tokenizer(folder / "vocab.json") if growing else tokenizer, by_characters)
+    tokenizer = read_tokenizer(folder / "vocab.json") if growing else tokenizer
+    return _open(folder, source, tokenizer, by_characters), folder
 
 
 def _cache_names(source: sources.Source, *settings: Json) -> tuple[Path, str]:
     """The family and the version of what is made from this source with these settings."""
     reading = {**to_dict(source.config), "tokenizer": None, "cache_dir": None, "train_split_ratio": None}
-    reading["rules"] = source.config.lineage.rules
+    reading |= {"rules": source.config.lineage.rules, "skipped": len(source.skipped)}
     family = cache_folder(source.config.cache_dir) / "tokens" / digest([_VERSION, reading, source.train[:1], *settings])
     try:
         return family, stamp(source.train + source.validation)
@@ -116,8 +134,8 @@ def _learn_subwords(source: sources.Source, attempt: int) -> Tokenizer:
     with cache_entry(family, version, ["vocab.json"]) as draft:
         if draft is not None:
             logger.info("Learning %d subwords", vocab_size)
-            size = int(share * sum(len(text) for text, _ in writing.pieces(source, source.train, [])))
-            texts = (text for text, _ in writing.pieces(source, source.train, []))
+            size = int(share * sum(len(text) for text, _ in writing.pieces(source, source.train)))
+            texts = (text for text, _ in writing.pieces(source, source.train))
             (draft / "vocab.json").write_text(subwords.learn(texts, size, vocab_size, parallel.tags(config)).to_json())
     return read_tokenizer(family / version / "vocab.json")
 
@@ -131,11 +149,11 @@ def _first_byte(tokens: np.ndarray, marks: list[list[int]], ratio: float) -> int
 
 
 def _open(folder: Path, source: sources.Source, tokenizer: Tokenizer, by_characters: bool) -> Corpus:
-    config, notes = source.config, json.loads((folder / "corpus.json").read_bytes())
+    config, notes = source.config, _notes(folder)
     tokens = np.asarray(np.memmap(folder / "tokens.bin", notes["dtype"], "r"))
     starts = np.asarray(np.memmap(folder / "starts.bin", np.int64, "r"))
     answers = np.fromfile(folder / "answers.bin", np.int64).reshape(-1, 2)
-    ratio = 0 if config.whole else 1 if source.validation else config.train_split_ratio
+    ratio = _training_share(source)
     cut = int(notes["ends"][0] * ratio)
     if by_characters:
         cut = _first_byte(tokens, notes["marks"], ratio) if notes["seam"] is None else notes["seam"]

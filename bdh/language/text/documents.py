@@ -13,6 +13,7 @@ from bdh.language.text import chats, token_files
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.encodings import BLOCK, COMPRESSED, Text, open_text
 from bdh.language.text.records import MAX_RECORD, read_rows
+from bdh.language.text.repeats import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -52,25 +53,27 @@ def counted(pieces: Iterable[Piece], sizes: list[int]) -> Iterator[Piece]:
         yield piece
 
 
-def file_pieces(paths: Sequence[Path], config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
-    """The text of one split. `max_records` counts over all of its files. `sizes` gets each one's characters."""
+def file_pieces(paths: Sequence[Path], config: DatasetConfig, tally: Tally) -> Iterator[Piece]:
+    """The text of one split. `max_records` counts over all of its files."""
     files = [(path, format_of(path, config)) for path in paths]
     for path, format in files:
         if format == "tokens":
             raise token_files.uncovered(path, "which go with neither text files nor a vocabulary that is to be learned")
     if config.has_answers:
-        return _answered_text(files, config, sizes)
-    text = _running_text(files, config, sizes)
+        return _answered_text(files, config, tally)
+    text = _running_text(files, config, tally)
     return _with_ends(text) if config.end_token else text
 
 
-def _answered_text(files: Files, config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
-    left = config.max_records
+def _answered_text(files: Files, config: DatasetConfig, tally: Tally) -> Iterator[Piece]:
+    left, sizes = config.max_records, tally.sizes
     for path, format in files:
         sizes.append(0)
         for document in itertools.islice(_answered(path, format, files, config), left):
-            left, sizes[-1] = left and left - 1, sizes[-1] + sum(len(text) for text, _ in document)
-            yield from document
+            whole = "".join([text for text, _ in document])
+            left, sizes[-1] = left and left - 1, sizes[-1] + len(whole)
+            if tally.keeps(whole):
+                yield from document
 
 
 def _with_ends(pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -120,7 +123,7 @@ def _unusable(path: Path, format: str, number: int, error: ValueError) -> Error:
     return Error(f"{path}, {place}: the record is not usable text ({error}); mend or remove it")
 
 
-def _running_text(files: Files, config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
+def _running_text(files: Files, config: DatasetConfig, tally: Tally) -> Iterator[Piece]:
     """A file that lacks its last line break gets one before the next, unless an end token will part them."""
     left, last = config.max_records, "\n"
     for path, format in files:
@@ -130,10 +133,13 @@ def _running_text(files: Files, config: DatasetConfig, sizes: list[int]) -> Iter
             pieces = _records(path, format, files, config)
         else:
             pieces = _whole(path, config) if left is None and config.template is None else _text_lines(path, config)
-        for index, (text, flags) in enumerate(counted(itertools.islice(pieces, left), sizes)):
+        has_records = format != "text" or config.template is not None
+        for index, (text, flags) in enumerate(counted(itertools.islice(pieces, left), tally.sizes)):
             if not (index or last.endswith("\n") or config.end_token or config.encoding == "raw"):
                 yield "\n", 0
             left, last = left and left - 1, text
+            if has_records and not tally.keeps(text):
+                continue
             if len(text) <= 2 * BLOCK:
                 yield text, flags
             else:

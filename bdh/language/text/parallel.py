@@ -11,6 +11,7 @@ from bdh.language.text.config import DatasetConfig
 from bdh.language.text.documents import ANSWER, FIRST, Piece
 from bdh.language.text.encodings import open_text
 from bdh.language.text.records import MAX_RECORD
+from bdh.language.text.repeats import Tally
 
 
 def _sentences(path: Path, encoding: str | None) -> Iterator[str]:
@@ -35,17 +36,16 @@ def tags(config: DatasetConfig) -> list[str]:
     return [f"<{side}:{name}>" for name in config.languages for side in "FT"]
 
 
-def pieces(paths: Sequence[Path], config: DatasetConfig, sizes: list[int]) -> Iterator[Piece]:
+def pieces(paths: Sequence[Path], config: DatasetConfig, tally: Tally) -> Iterator[Piece]:
     """`paths` has a file for each language in turn, perhaps several times over.
 
     Each line pairs the first language with another, in either direction, by draws that depend on no seed. All are
-    one document, or under `answers_only` each is its own, and ends with a line break. `sizes` gets the characters of
-    each group of files.
+    one document, or under `answers_only` each is its own, and ends with a line break. A group of files counts as one.
     """
-    names, draws = config.languages, random.Random(0)
+    names, draws, sizes, start = config.languages, random.Random(0), tally.sizes, FIRST
     groups = (paths[first : first + len(names)] for first in range(0, len(paths), len(names)))
     rows = ((number, lines) for number, group in enumerate(groups) for lines in _aligned(group, config.encoding))
-    for index, (number, lines) in enumerate(itertools.islice(rows, config.max_records)):
+    for number, lines in itertools.islice(rows, config.max_records):
         sizes += [0] * (number + 1 - len(sizes))
         sizes[number] += sum(map(len, lines))
         other = 1 + int(draws.random() * (len(names) - 1))
@@ -54,7 +54,10 @@ def pieces(paths: Sequence[Path], config: DatasetConfig, sizes: list[int]) -> It
             target = names.index(config.target_language)
             source = 0 if target else other
         prompt = f"<F:{names[source]}>{lines[source]}<T:{names[target]}>"
+        if not tally.keeps("\n".join(lines)):
+            continue
         if not config.answers_only:
-            yield prompt + lines[target], FIRST * (index == 0)
+            yield prompt + lines[target], start
+            start = 0
         elif lines[source].strip() and lines[target].strip():
             yield from [(prompt, FIRST), (lines[target] + "\n", ANSWER)]

@@ -14,6 +14,7 @@ from bdh.errors import Error
 from bdh.json_types import Json
 from bdh.language.text import choosing
 from bdh.language.text.config import DatasetConfig
+from bdh.language.text.repeats import Tally
 from bdh.runtime.cache import cache_folder, digest
 from bdh.runtime.download import download, hub_errors, hub_file
 from bdh.runtime.listing import files_under, is_stray
@@ -50,6 +51,10 @@ class Source(NamedTuple):
     train: list[Path]
     validation: list[Path]
     config: DatasetConfig
+    skipped: frozenset[int] = frozenset()  # records of `train`, as `Tally` counts them
+
+    def tally(self, paths: list[Path]) -> Tally:
+        return Tally(self.skipped if paths is self.train else ())
 
 
 class _Repository(TypedDict):

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from bdh.errors import Error
-from bdh.language.text import copies, documents, parallel, token_files
+from bdh.language.text import copies, documents, parallel, repeats, token_files
 from bdh.language.text.documents import ANSWER, END, FIRST, Piece
 from bdh.language.text.sources import Source
 from bdh.language.tokenizers import Tokenizer
 
-CONTENTS = ("tokens.bin", "starts.bin", "answers.bin", "vocab.json", "corpus.json")
+CONTENTS = ("tokens.bin", "starts.bin", "answers.bin", "twins.bin", "vocab.json", "corpus.json")
 
 _BATCH = 1 << 20  # characters tokenized at once
 _SEAM = 8  # a piece's flag: the validation split begins with it
@@ -23,12 +23,11 @@ class TooNarrow(Exception):
     """A growing vocabulary has outgrown 16 bits."""
 
 
-def pieces(source: Source, paths: list[Path], sizes: list[int]) -> Iterator[Piece]:
-    """`sizes` gets the characters of each file, or of each group of parallel ones."""
-    config = source.config
+def pieces(source: Source, paths: list[Path], tally: repeats.Tally | None = None) -> Iterator[Piece]:
+    config, tally = source.config, tally or source.tally(paths)
     if config.text:
-        return documents.counted(documents.text_pieces(config.text), sizes)
-    return (parallel.pieces if config.type == "parallel" else documents.file_pieces)(paths, config, sizes)
+        return documents.counted(documents.text_pieces(config.text), tally.sizes)
+    return (parallel.pieces if config.type == "parallel" else documents.file_pieces)(paths, config, tally)
 
 
 def holds_ids(source: Source, paths: list[Path]) -> bool:
@@ -67,7 +66,7 @@ def _batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _encoded(
-    source: Source, paths: list[Path], tokenizer: Tokenizer, sizes: list[int], seam: float | None
+    source: Source, paths: list[Path], tokenizer: Tokenizer, tally: repeats.Tally, seam: float | None
 ) -> Iterator[tuple[np.ndarray, Sequence[int], Sequence[int], int]]:
     """The ids of some pieces, each one's length and flags, and their characters."""
     config = source.config
@@ -75,14 +74,14 @@ def _encoded(
         if config.marks_ends or config.template or config.text_fields or config.max_records:
             raise Error(f"{paths[0]} holds token ids, which have no records; unset the dataset options for those")
         for path in paths:
-            sizes.append(0)
+            tally.sizes.append(0)
             for index, ids in enumerate(token_files.blocks(path, tokenizer, wide=config.lineage.rules > 1)):
-                sizes[-1] += len(ids)
+                tally.sizes[-1] += len(ids)
                 yield ids, [len(ids)], [FIRST * (index == 0)], len(ids)
         return
-    stream = pieces(source, paths, sizes)
+    stream = pieces(source, paths, tally)
     if seam is not None:
-        stream = _with_seam(stream, int(seam * sum(map(_length, pieces(source, paths, [])))), not config.has_answers)
+        stream = _with_seam(stream, int(seam * sum(map(_length, pieces(source, paths)))), not config.has_answers)
     for batch in _batches(stream):
         texts, flags = zip(*batch, strict=True)
         try:
@@ -95,18 +94,18 @@ def write(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.dtype, s
     """A token begins at the share `seam` of the characters.
 
     corpus.json has each split's end, the seam's token, the characters and tokens up to some `marks`, and of each file
-    its key and its size.
+    its key and its size. twins.bin has the records that recur.
     """
     config, content = source.config, hashlib.blake2b(digest_size=16)
-    ends, marks, files, cut = [], [(0, 0)], [], None
+    ends, marks, files, tallies, cut = [], [(0, 0)], [], [], None
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "starts.bin").open("wb") as starts,
         (folder / "answers.bin").open("wb") as answers,
     ):
         for paths in (source.train, *filter(None, [source.validation])):
-            sizes: list[int] = []
-            for ids, lengths, flags, characters in _encoded(source, paths, tokenizer, sizes, seam):
+            tallies.append(source.tally(paths))
+            for ids, lengths, flags, characters in _encoded(source, paths, tokenizer, tallies[-1], seam):
                 if config.marks_ends:
                     ended = np.bitwise_and(flags, END) > 0
                     ids = np.insert(ids.astype(np.int32), np.cumsum(lengths)[ended], tokenizer.end_token())
@@ -125,12 +124,13 @@ def write(folder: Path, source: Source, tokenizer: Tokenizer, dtype: np.dtype, s
                 cut = next(iter(spans[bits & _SEAM > 0, 0].tolist()), cut)
                 marks.append((marks[-1][0] + characters, marks[-1][1] + len(ids)))
             ends.append(marks[-1][1])
-            files.append(_described(source, paths, sizes))
+            files.append(_described(source, paths, tallies[-1].sizes))
     if not ends[0]:
         raise Error(f"the dataset holds no text ({', '.join(map(str, source.train[:3]))})")
     notes = {"dtype": dtype.str, "ends": ends, "content": content.hexdigest(), "seam": cut, "marks": marks}
     (folder / "vocab.json").write_bytes(tokenizer.to_json().encode())
-    (folder / "corpus.json").write_text(json.dumps(notes | {"files": files}))
+    (folder / "corpus.json").write_text(json.dumps(notes | {"files": files, "records": len(tallies[0].records) // 3}))
+    repeats.recurring(tallies).tofile(folder / "twins.bin")
 
 
 def _described(source: Source, paths: list[Path], sizes: list[int]) -> list[tuple[str, int, int]]:

@@ -163,9 +163,10 @@ def splits(root: Path, config: ImagesConfig) -> tuple[Split, Split | None]:
     if val_dir:
         val_folder = _chosen(root, "val_dir", val_dir)
         overlap = train_folder.is_relative_to(val_folder) or val_folder.is_relative_to(train_folder)
-        if train_dir and train_folder == val_folder:
-            logger.warning("%s both trains and validates, so validation shows only how well it is fitted", val_folder)
-        elif overlap and val_folder not in beside:
+        if (same := bool(train_dir) and train_folder == val_folder) and not first_rules:
+            logger.info("%s is named for both splits, so part of it validates", val_folder)
+            return _listed(train_folder, beside), None
+        if overlap and not same and val_folder not in beside:
             raise Error(
                 f"{train_folder} would train and {val_folder} validate, but they overlap; set dataset.train_dir"
             )

@@ -217,8 +217,7 @@ def _folder(root: Path, config: ImagesConfig) -> Source:
         raise Error(
             f"{root} has too few images to hold any out for validation; copies count once, and none that was trained on"
         )
-    fitting = held_out == training and not config.whole  # the user has named one folder for both
-    return source if fitting or config.lineage.rules == 1 else _apart(source, config)
+    return source if config.lineage.rules == 1 else _apart(source, config)
 
 
 def _drawn(listing: Listing, config: ImagesConfig) -> tuple[Listing, Listing]:
