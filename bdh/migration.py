@@ -12,6 +12,7 @@ from bdh.json_types import Json
 # The keys that came after the first release, each with the value that a run without it had in effect.
 _ADDED: dict[str, Json] = {
     "task": {},
+    "optimizer": {"options": {}, "ema": None, "lr_schedule": {"decay_fraction": 0.2, "options": {}}},
     "runtime": {"steps_per_dispatch": None},
     "training": {"wandb_project": None, "profile_steps": [], "freeze": []},
 }
@@ -30,6 +31,7 @@ _ADDED_BY_KIND: dict[str, dict[str, Json]] = {
             "end_token": False,
             "pairs": [8],
             "copied": 8,
+            "parts": {},
             "tokenizer": {"vocab_size": 4000},
         },
         "model": {

@@ -10,6 +10,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+import scipy.stats
 from PIL import Image
 
 import bdh
@@ -32,7 +33,7 @@ def started(monkeypatch):
     """The names of the runs that a sweep starts. They do not train, and those of two layers fail."""
     names = []
 
-    def train(config, folder):
+    def train(config, folder, place):
         names.append(folder.path.name)
         if "n_layer=2" in folder.path.name:
             raise MemoryError("too large")
@@ -60,7 +61,7 @@ def test_a_sweep_is_its_runs_and_compares_as_they_do(capsys):
     printed = capsys.readouterr()
     rows = list(csv.DictReader(io.StringIO(printed.out)))
     assert [row["optimizer.learning_rate"] for row in rows] == ["0.01", "0.03"]
-    assert list(rows[0])[1:] == ["seeds", "loss", "loss_std", "parameters", "tokens", "flops", "seconds"]
+    assert list(rows[0])[1:6] == ["seeds", "loss", "loss_std", "loss_seed_0", "loss_seed_1"]
     for row in rows:
         files = Path("sweep").glob(f"*={row['optimizer.learning_rate']},*/metrics.jsonl")
         losses = [json.loads(file.read_text().splitlines()[-1])["loss"] for file in files]
@@ -119,7 +120,10 @@ def write_run(name, losses, changes=None, data="d", vocabulary="v", total=20):
         "config.json": [bdh.load_config(changes or {}).to_dict()],
         "vocab.json": [vocabulary],
         "starts.jsonl": [{"step": 0, "parameters": 1234}],
-        "metrics.jsonl": [{"step": s, "split": "valid", "loss": loss} for s, loss in zip(steps, losses, strict=True)],
+        "metrics.jsonl": [
+            {"step": s, "split": "valid", "loss": loss, "bits_per_byte": 1}
+            for s, loss in zip(steps, losses, strict=True)
+        ],
         "costs.jsonl": [{"step": s, "tokens": 100 * s, "flops": 1e9 * s, "seconds": s / 4} for s in steps],
     }
     for file, records in lines.items():
@@ -132,17 +136,16 @@ def test_every_format_and_the_plot():
     write_run("runs/deep/c", [4, 0.5], {"model.n_layer": 10})
     comparison = bdh.compare("runs", "runs/a")
     assert comparison.table() == (
-        "model.n_layer  seeds           loss  parameters  tokens  FLOPs  seconds\n"
-        "4                  2  1.500 ± 0.707       1,234   2,000  2e+10        5\n"
-        "10                 1          0.500       1,234   2,000  2e+10        5\n"
+        "model.n_layer  seeds           loss  loss by seed  parameters  tokens  GFLOPs  seconds\n"
+        "4                  2  1.500 ± 0.707   1.000 2.000       1,234   2,000    20.0     5.00\n"
+        "10                 1          0.500         0.500       1,234   2,000    20.0     5.00\n"
     )
-    assert comparison.table("markdown").splitlines()[1:3] == [
-        "| ------------- | ----: | ------------: | ---------: | -----: | ----: | ------: |",
-        "| 4             |     2 | 1.500 ± 0.707 |      1,234 |  2,000 | 2e+10 |       5 |",
+    assert bdh.compare("runs", columns=["model.n_layer=L", "loss"]).table("markdown").splitlines() == [
+        "| L   |          loss |",
+        "| --- | ------------: |",
+        "| 4   | 1.500 ± 0.707 |",
+        "| 10  |     **0.500** |",
     ]
-    latex = comparison.table("latex")
-    assert latex.startswith("\\begin{tabular}{lrrrrrr}\n\\hline\nmodel.n\\_layer & ")
-    assert r"1.500 $\pm$ 0.707" in latex
     for x, places in {"step": [10, 20], "tokens": [1000, 2000], "FLOPs": [1e10, 2e10], "time": [2.5, 5]}.items():
         [axes] = comparison.plot(x).axes
         assert [line.get_xydata().T.tolist() for line in axes.lines] == [[places, [4, 1.5]], [places, [4, 0.5]]]
@@ -187,3 +190,82 @@ def test_released_runs_compare_without_their_costs(capsys):
     assert "model.shifted_heads" not in rows[0]
     assert main(["compare", "absent"]) == 2
     assert "does not exist" in capsys.readouterr().err
+
+
+def write_seeds():
+    """The variant wins with each seed, by far less than the seeds differ."""
+    for seed, loss in enumerate([1.0, 2.0, 3.0]):
+        write_run(f"runs/a{seed}", [4, loss], {"seed": seed, "optimizer.learning_rate": 0.01})
+        changes = {"seed": seed, "optimizer.learning_rate": 3e-5, "optimizer.ema": 0.9}
+        write_run(f"runs/b{seed}", [4, loss - 0.01 * (seed + 1)], changes)
+
+
+def test_a_paired_difference_and_its_interval():
+    write_seeds()
+    first, second = bdh.compare("runs", baseline="ema=None").rows
+    interval = scipy.stats.ttest_rel([0.99, 1.98, 2.97], [1, 2, 3]).confidence_interval()
+    assert (second["loss_diff_low"], second["loss_diff"], second["loss_diff_high"]) == pytest.approx(
+        (interval.low, -0.02, interval.high)
+    )
+    assert (second["loss_wins"], first["loss_diff"], first["loss_by_seed"]) == (3, None, {"0": 1, "1": 2, "2": 3})
+    assert bdh.compare("runs", metrics=["loss:max"], baseline="a0").rows[1]["loss_wins"] == 0
+
+
+def test_a_table_and_a_figure_for_a_paper(capsys):
+    write_seeds()
+    flags = ["--baseline=2", "--labels=Ours & more,Plain", "--columns=optimizer.ema=EMA,loss,loss_diff,flops"]
+    assert main(["compare", "runs", "--format=latex", "--plot=curves.pdf", *flags]) == 0
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
+        r"\begin{tabular}{llrrr}",
+        r"\toprule",
+        r"model & EMA & loss & $\Delta$ loss {[}95\%{]} & GFLOPs \\",
+        r"\midrule",
+        r"Plain & -- & 2.000 $\pm$ 1.000 & -- & 20.0 \\",
+        r"Ours \& more & 0.9 & \textbf{1.980} $\pm$ 0.990 & $-$0.020 {[}$-$0.045, +0.005{]} & 20.0 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    assert b"/FontFile2" in Path("curves.pdf").read_bytes() and b"Type3" not in Path("curves.pdf").read_bytes()
+    legend = bdh.compare("runs", labels={"ema=0.9": "Ours", "a1": "Plain"}).plot().axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["Ours", "Plain"]
+
+
+def test_what_does_not_compare_is_neither_bold_nor_paired_nor_hidden():
+    write_seeds()
+    for seed in range(3):
+        write_run(f"runs/c{seed}", [4, 0.1], {"seed": seed}, data="other")
+    comparison = bdh.compare("runs", columns=["loss"], labels=["a", "b", "c"])
+    [row] = [row for row in comparison.rows if row["loss"] == 0.1]
+    table = comparison.table("markdown")
+    assert row["loss_diff"] is None and "**0.1" not in table and "loss compares within" in table
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metrics": ["bleu"]}, "log no bleu, but loss"),
+        ({"columns": ["flop"]}, "did you mean flops"),
+        ({"labels": ["a"]}, "1 labels for these 2 rows"),
+        ({"baseline": "n_layer=4"}, "fits 2 rows"),
+    ],
+)
+def test_a_mistaken_choice_is_named(options, message):
+    write_seeds()
+    with pytest.raises(bdh.Error, match=message):
+        bdh.compare("runs", **options)
+
+
+def test_fine_tunes_pool_by_their_parents_seeds_keep_the_sweeps_order_and_are_tested():
+    parents = [str(trial.workdir) for trial in bdh.sweep(TINY, "parents", seeds=2)]
+    bdh.sweep(TINY, "tuned", vary={"optimizer.learning_rate": [0.03, 0.01], "training.init_from": parents})
+    Path("test.txt").write_text("4 dragons hatch")
+    runs = sorted(Path("tuned").iterdir())
+    rows = bdh.compare(runs, test="test.txt", metrics=["test/loss", "grad_norm"]).rows
+    assert [(row["optimizer.learning_rate"], row["seeds"]) for row in rows] == [(0.03, 2), (0.01, 2)]
+    scores = [bdh.load(run).score("4 dragons hatch").loss for run in runs[:2]]
+    assert sorted(rows[1]["test/loss_by_seed"].values()) == pytest.approx(sorted(scores), 1e-4)
+    assert rows[1]["test/loss_pairs"] == 2 and rows[1]["grad_norm"] > 0
+
+    bdh.train({"training.max_iters": 16}, parents[1])
+    bdh.train(bdh.load_config(TINY, {"training.init_from": parents[1], "seed": 5}), "tuned/later")
+    assert sorted(row["seeds"] for row in bdh.compare("tuned").rows) == [1, 2, 2]

@@ -1,18 +1,19 @@
 """Runs side by side: a row for each setting, as a mean over its seeds."""
 
-import dataclasses
-import json
+import difflib
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from bdh.analysis import tables
+from bdh.analysis import results, tables
+from bdh.analysis.results import CAVEATS, Result
+from bdh.analysis.tables import Column
 from bdh.errors import Error
 from bdh.json_types import Json
-from bdh.training.events import Record
 from bdh.training.loggers.plots import new_figure
 
 if TYPE_CHECKING:
@@ -22,35 +23,56 @@ logger = logging.getLogger(__name__)
 
 _COSTS = ("tokens", "examples", "flops", "seconds")
 _AXES = {"step": "step", "tokens": "tokens", "examples": "examples", "flops": "FLOPs", "seconds": "seconds of training"}
+_BETTER = {
+    "min": "loss|perplexity|bits_per|error|mse|nll",
+    "max": "accuracy|psnr|solved|cells|reward|bleu|f1|auc|cosine",
+}
+_NAME = "model"  # the heading of the labels
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """One run."""
+class _Row(NamedTuple):
+    keys: dict[str, Json]  # that tell it from the others
+    runs: dict[str, Result]  # by seed
 
-    name: str
-    seed: int
-    setting: dict[str, Json]  # by dotted key
-    notes: dict[str, Json]  # what sets it apart from an ordinary run; None for nothing
-    code: str | None  # these tell apart the user's own code, `training.init_from`'s weights, the data, …
-    first_weights: str | None
-    data: str
-    held_out: str
-    objective: str
-    vocabulary: str | None
-    parameters: int | None
-    validations: list[Record]
-    costs: list[Record]
+    @property
+    def first(self) -> Result:
+        return next(iter(self.runs.values()))
 
-    def spent(self, name: str) -> list[float | None]:
-        """At each validation; None where the run has not recorded it."""
-        by_step = {line["step"]: line.get(name) for line in self.costs}
-        return [line["step"] if name == "step" else by_step.get(line["step"]) for line in self.validations]
+    def order(self) -> tuple[list[int], list[tuple[int, float, str]]]:
+        values = [(0, v, "") if isinstance(v, int | float) else (1, 0, str(v)) for v in self.keys.values()]
+        return min(run.place for run in self.runs.values()), values
+
+    def answers_to(self, text: str) -> bool:
+        """Its label, a run's folder, or some key=value with commas between. A key may be its last part."""
+        spelled = [
+            (key, tables.cell(value).lower()) for key, value in results.shared_setting(self.runs.values()).items()
+        ]
+        pairs = {f"{name}={value}" for key, value in spelled for name in (key, key.rpartition(".")[2])}
+        folders = (run.name.endswith("/" + text.strip("/")) for run in self.runs.values())
+        named = text in (self.keys.get(_NAME), *map(tables.cell, self.keys.values()))
+        return named or any(folders) or set(re.split(r",\s*(?=[\w.]+=)", text.lower())) <= pairs
+
+
+class _Metric(NamedTuple):
+    name: str  # of its column
+    logged: str
+    better: str | None  # "min" or "max"
+    objective: str | None = None  # of the runs that it applies to
+
+    @classmethod
+    def of(cls, text: str) -> "_Metric":
+        name, _, way = text.rpartition(":") if text.endswith((":min", ":max")) else (text, "", "")
+        usual = (way for way, words in _BETTER.items() if re.search(words, name.rpartition("/")[2]))
+        return cls(name, name, way or next(usual, None))
+
+    def values(self, row: _Row) -> dict[str, float | None]:
+        applies = self.objective in (None, row.first.objective)
+        return {seed: run.last(self.logged) if applies else None for seed, run in row.runs.items()}
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
-    if len(known) < len(values):
+    if len(known) < len(values) or not known:
         return None
     return known[0] if len(set(known)) == 1 else float(np.mean(known))
 
@@ -59,81 +81,177 @@ def _spread(values: Sequence[float | None]) -> float | None:
     return None if None in values or len(values) < 2 else float(np.std(np.array(values), ddof=1))
 
 
-def _grouped(results: Sequence[Result]) -> list[list[Result]]:
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        experiment = [result.setting, result.notes, result.code, result.first_weights, result.data]
-        group = groups.setdefault(json.dumps(experiment, sort_keys=True), [])
-        if twin := next((other for other in group if other.seed == result.seed), None):
-            logger.warning("%s has the setting and the seed of %s, and is left out", result.name, twin.name)
-        else:
-            group.append(result)
-    return list(groups.values())
+def _paired(metric: _Metric, row: _Row, baseline: _Row) -> dict[str, Json]:
+    """The mean difference over the seeds that both have, its 95% interval by Student's t, and how many were better."""
+    import scipy.stats  # slow to import
+
+    ours, theirs = metric.values(row), metric.values(baseline)
+    pairs = [(own, other) for seed, own in ours.items() if own is not None and (other := theirs.get(seed)) is not None]
+    alike = row.first.scale(metric.logged) == baseline.first.scale(metric.logged)
+    found: dict[str, Json] = dict.fromkeys(("diff", "diff_low", "diff_high", "wins", "pairs"))
+    if row is baseline or len(pairs) < 2 or not (alike and row.first.is_sound and baseline.first.is_sound):
+        return found
+    changes = np.subtract(*np.transpose(pairs))
+    mean, margin = changes.mean(), scipy.stats.t.ppf(0.975, len(pairs) - 1) * scipy.stats.sem(changes)
+    wins = metric.better and int((changes < 0 if metric.better == "min" else changes > 0).sum())
+    return dict(zip(found, (float(mean), float(mean - margin), float(mean + margin), wins, len(pairs)), strict=True))
 
 
-def _labels(firsts: Sequence[Result]) -> list[dict[str, Json]]:
-    """What tells the settings apart, what is amiss with a run, and which losses compare."""
-
-    def distinct(*columns: Iterable[Json]) -> int:
-        return len({json.dumps(cells) for cells in zip(*columns, strict=True)})
-
-    keys = dict.fromkeys(key for result in firsts for key in result.setting)
-    columns = {key: [result.setting.get(key) for result in firsts] for key in keys}
-    columns |= {"validation data": [result.held_out for result in firsts]}
-    columns = {key: values for key, values in columns.items() if distinct(values) > 1}
-    notes = {key: [result.notes[key] for result in firsts] for key in firsts[0].notes}
-    columns |= {key: values for key, values in notes.items() if any(values)}
-    for name in ("code", "first_weights", "data"):
-        values = [getattr(result, name) for result in firsts]
-        if distinct(values, *columns.values()) > max(distinct(*columns.values()), 1):
-            columns[name] = values
-    # A longer window favours a model, and another tokenizer makes a token another thing.
-    scales = [(r.objective, r.vocabulary, r.held_out, r.setting.get("training.block_size")) for r in firsts]
-    if len(kinds := list(dict.fromkeys(scales))) > 1:
-        columns["loss compares within"] = [f"group {kinds.index(scale) + 1}" for scale in scales]
-    return [{key: values[row] for key, values in columns.items()} for row in range(len(firsts))]
+def _only(rows: Sequence[_Row], text: str, role: str) -> _Row:
+    if len(found := [row for row in rows if row.answers_to(text)]) != 1:
+        known = "; ".join(_legend(row.keys) for row in rows)
+        raise Error(f"the {role} {text!r} fits {len(found)} rows, and must fit one of: {known}")
+    return found[0]
 
 
-def _order(label: dict[str, Json]) -> list[tuple[int, float, str]]:
-    return [(0, value, "") if isinstance(value, int | float) else (1, 0, str(value)) for value in label.values()]
+def _labelled(rows: Sequence[_Row], labels: Sequence[str] | Mapping[str, str]) -> list[_Row]:
+    if isinstance(labels, Mapping):
+        names = {id(_only(rows, key, "label for")): name for key, name in labels.items()}
+        labels = [names.get(id(row), _legend(row.keys)) for row in rows]
+    if len(labels) != len(rows):
+        raise Error(
+            f"there are {len(labels)} labels for these {len(rows)} rows: {'; '.join(_legend(r.keys) for r in rows)}"
+        )
+    return [row._replace(keys={_NAME: name, **row.keys}) for row, name in zip(rows, labels, strict=True)]
+
+
+def _legend(keys: Mapping[str, Json]) -> str:
+    if _NAME in keys:
+        amiss = [f"{key} {tables.cell(keys[key])}".removesuffix(" true") for key in CAVEATS[2:] if keys.get(key)]
+        return ", ".join([tables.cell(keys[_NAME]), *amiss])
+    short = [key.rpartition(".")[2] for key in keys]
+    names = (key if short.count(name) > 1 or name == "type" else name for key, name in zip(keys, short, strict=True))
+    return ", ".join(f"{name}={tables.cell(value)}" for name, value in zip(names, keys.values(), strict=True))
 
 
 class Comparison:
     """What `bdh.compare` returns.
 
     Attributes:
-        rows: for each setting, a dict of the keys that differ, the count of `seeds`, the last validation's `loss`
-            with its sample standard deviation `loss_std`, likewise any `accuracy`, and the `parameters`, `tokens`,
-            `flops` and `seconds`. What is unknown is None. Each objective has a loss of its own, such as `mae loss`.
+        rows: for each setting, a dict of the keys that differ, the count of `seeds`, each metric, and the
+            `parameters`, `tokens`, `flops` and `seconds`. What is unknown is None. A metric such as `loss` is the mean
+            of the last values, beside their sample standard deviation `loss_std`. With several seeds there are also
+            `loss_by_seed`, and against the baseline `loss_diff`, its interval from `loss_diff_low` to
+            `loss_diff_high`, and `loss_wins` of `loss_pairs`. Each objective has its own loss, such as `mae loss`.
     """
 
-    def __init__(self, results: Sequence[Result]) -> None:
-        groups = _grouped(results)
-        labelled = zip(_labels([group[0] for group in groups]), groups, strict=True)
-        self._settings = sorted(labelled, key=lambda pair: _order(pair[0]))
-        self._objectives = sorted({result.objective for result in results})
-        self._metrics = ["accuracy"] * any("accuracy" in result.validations[-1] for result in results)
-        self._metrics += ["bits_per_byte"] * (len({result.vocabulary for result in results} - {None}) > 1)
-        self._costs = [name for name in _COSTS if any(name in line for each in results for line in each.costs[-1:])]
-        self.rows = [self._row(*setting) for setting in self._settings]
+    def __init__(
+        self,
+        runs: Sequence[Result],
+        metrics: Sequence[str] = (),
+        columns: Sequence[str] = (),
+        labels: Sequence[str] | Mapping[str, str] = (),
+        baseline: str | int | None = None,
+    ) -> None:
+        metrics, columns = ([each] if isinstance(each, str) else each for each in (metrics, columns))
+        groups = results.grouped(runs)
+        groups.sort(key=lambda group: min(run.place for run in group.values()))
+        rows = sorted(map(_Row, results.differences(groups), groups), key=_Row.order)
+        rows = _labelled(rows, labels) if labels else rows
+        numbered = {str(number): row for number, row in enumerate(rows, 1)}
+        first = rows[0] if baseline is None else numbered.get(str(baseline)) or _only(rows, str(baseline), "baseline")
+        self._settings, self._runs = [first, *(row for row in rows if row is not first)], runs
+        self._costs = [name for name in _COSTS if any(name in line for run in runs for line in run.costs[-1:])]
+        self._chosen = {name: heading or None for name, _, heading in (each.partition("=") for each in columns)}
+        self._metrics = self._wanted(metrics)
+        self.rows = [self._row(row) for row in self._settings]
+        self._columns("terminal")  # which refuses an unknown one
 
-    def _row(self, label: dict[str, Json], group: list[Result]) -> dict[str, Json]:
-        row = {**label, "seeds": len(group)}
-        losses = {f"{each} loss" if len(self._objectives) > 1 else "loss": each for each in self._objectives}
-        for name in (*losses, *self._metrics):
-            applies = losses.get(name, group[0].objective) == group[0].objective
-            values = [
-                each.validations[-1].get("loss" if name in losses else name) if applies else None for each in group
+    def _is_logged(self, name: str) -> bool:
+        return any(run.curve(name) for run in self._runs)
+
+    def _wanted(self, names: Sequence[str]) -> list[_Metric]:
+        metrics = list(map(_Metric.of, names))
+        shown = (name.removesuffix("_diff").removesuffix("_by_seed").removesuffix("_wins") for name in self._chosen)
+        more = [name for name in dict.fromkeys(shown) if name not in ("step", "epoch") and self._is_logged(name)]
+        metrics += [_Metric.of(name) for name in more if name not in [metric.name for metric in metrics]]
+        for metric in metrics:
+            if not self._is_logged(metric.name):
+                logged = dict.fromkeys(
+                    name for run in self._runs for line in (run.validations[-1], *run.training[-1:]) for name in line
+                )
+                known = [name for name in logged if name not in ("step", "split", "epoch")]
+                raise Error(f"these runs log no {metric.name}, but {', '.join(known)}")
+        if not metrics:
+            usual = [
+                "loss",
+                "accuracy",
+                "solved",
+                *["bits_per_byte"] * (len({run.vocabulary for run in self._runs} - {None}) > 1),
             ]
-            row |= {name: _mean(values), f"{name}_std": _spread(values)}
-        row["parameters"] = group[0].parameters
-        return row | {name: _mean([result.spent(name)[-1] for result in group]) for name in self._costs}
+            found = (split + name for split in ("", "test/") for name in usual)
+            metrics = [_Metric.of(name) for name in found if name == "loss" or self._is_logged(name)]
+        objectives = sorted({run.objective for run in self._runs})
+        return [
+            metric._replace(name=f"{each} {metric.name}", objective=each) if each else metric
+            for metric in metrics
+            for each in (objectives if len(objectives) > 1 and metric.name.endswith("loss") else [""])
+        ]
+
+    def _row(self, row: _Row) -> dict[str, Json]:
+        values: dict[str, Json] = {**row.keys, "seeds": len(row.runs)}
+        values |= {key: row.first.setting.get(key) for key in self._chosen if key not in values and self._is_key(key)}
+        for metric in self._metrics:
+            own = metric.values(row)
+            values |= {metric.name: _mean([*own.values()]), f"{metric.name}_std": _spread([*own.values()])}
+            if any(len(each.runs) > 1 for each in self._settings):
+                values[f"{metric.name}_by_seed"] = dict(own)
+                paired = _paired(metric, row, self._settings[0]) if len(self._settings) > 1 else {}
+                values |= {f"{metric.name}_{name}": value for name, value in paired.items()}
+        values["parameters"] = row.first.parameters
+        for name in self._costs:
+            values[name] = _mean([run.spent(name).get(run.validations[-1]["step"]) for run in row.runs.values()])
+        return values
+
+    def _is_key(self, name: str) -> bool:
+        return any(name in run.setting for run in self._runs)
+
+    def _best(self, metric: _Metric) -> frozenset[int]:
+        """The numbers of the rows that lead among those that compare with them."""
+        rivals: dict[object, dict[int, float]] = {}
+        for number, (row, values) in enumerate(zip(self._settings, self.rows, strict=True)):
+            if metric.better and row.first.is_sound and values[metric.name] is not None:
+                signed = values[metric.name] * (1 if metric.better == "min" else -1)
+                rivals.setdefault(row.first.scale(metric.logged), {})[number] = signed
+        contests = (each for each in rivals.values() if len(each) > 1)
+        return frozenset(number for each in contests for number in each if each[number] == min(each.values()))
+
+    def _columns(self, format: str) -> list[Column]:
+        metrics, keys = {metric.name: metric for metric in self._metrics}, self._settings[0].keys
+        every, hidden = {}, set()
+        for name in self.rows[0]:
+            stem, _, ending = name.replace("_by_seed", "_seeds").rpartition("_")
+            if name in keys or self._is_key(name):
+                every[name] = Column(name, "setting")
+                hidden |= {name} if _NAME in keys and name not in (_NAME, *CAVEATS) else set()
+            elif name in metrics:
+                every[name] = Column(name, "metric", best=self._best(metrics[name]))
+            elif stem in metrics and ending in ("seeds", "diff", "wins"):
+                every[name] = Column(name, ending)
+                empty = all(row[name] is None for row in self.rows)
+                hidden |= {name} if empty or (ending == "seeds" and format == "latex") else set()
+            elif name in ("seeds", "parameters", *self._costs):
+                every[name] = Column(name, "count")
+        for name in self._chosen.keys() - every.keys():
+            [nearest] = difflib.get_close_matches(name, every, 1, cutoff=0)
+            raise Error(f"there is no column {name}; did you mean {nearest}? There are {', '.join(every)}")
+        if not self._chosen:
+            return [column for name, column in every.items() if name not in hidden]
+        names = dict.fromkeys(
+            [
+                *[_NAME] * (_NAME in keys and _NAME not in self._chosen),
+                *self._chosen,
+                *(key for key in keys if key in CAVEATS),
+            ]
+        )
+        return [every[name]._replace(heading=self._chosen.get(name)) for name in names]
 
     def table(self, format: str = "terminal") -> str:
         """Writes the rows out.
 
         Args:
             format: "terminal", "csv", "markdown" or "latex". All but csv round, and join a mean and its spread.
+                The last two put the best in bold, and latex needs the package booktabs.
 
         Returns:
             The text.
@@ -143,43 +261,51 @@ class Comparison:
             >>> bdh.compare("run").table("csv").splitlines()[0]
             'seeds,loss,loss_std,parameters,tokens,flops,seconds'
         """
-        return tables.render(self.rows, format.lower(), settings=len(self._settings[0][0]))
+        return tables.render(self.rows, self._columns(format.lower()), format.lower())
 
-    def plot(self, x: str = "step", metric: str = "loss") -> "Figure":
-        """Overlays the validation curves: each setting's mean, in a band of one standard deviation.
+    def plot(self, x: str = "step", metric: str | None = None) -> "Figure":
+        """Overlays the curves: each setting's mean, in a band of one standard deviation.
 
         Args:
             x: "step", "tokens", "flops" or "seconds"; for other runs than language, "examples" in place of tokens.
-            metric: one of the validation's.
+            metric: any that is logged; the table's first by default.
 
         Returns:
-            A matplotlib figure.
+            A matplotlib figure, as wide as a paper's text.
 
         Example:
             >>> import bdh
             >>> bdh.compare("run").plot("tokens").axes[0].lines[0].get_xdata().tolist()
             [256.0]
         """
-        x = {"time": "seconds"}.get(x.lower(), x.lower())
+        x, metric = {"time": "seconds"}.get(x.lower(), x.lower()), metric or self._metrics[0].logged
         if x not in ("step", *self._costs):
             raise Error(f"these runs can be plotted by {', '.join(['step', *self._costs])}, not by {x}")
-        if not any(metric in result.validations[-1] for _, group in self._settings for result in group):
+        if not self._is_logged(metric):
             raise Error(f"these runs' validations have no {metric}")
-        if metric == "loss" and len(self._objectives) > 1:
-            raise Error(f"the losses of {' and '.join(self._objectives)} measure other things; plot those runs apart")
-        figure = new_figure(7, 4 + 0.2 * len(self._settings))
-        axes = figure.add_subplot(xlabel=_AXES[x], ylabel=tables.plain_text(f"validation {metric}"))
-        for index, (label, group) in enumerate(self._settings):
-            name = ", ".join(f"{key.rpartition('.')[2]}={tables.cell(value)}" for key, value in label.items())
-            places, mean, spread = _curve(group, x, metric)
+        if metric.endswith("loss") and len(objectives := sorted({run.objective for run in self._runs})) > 1:
+            raise Error(f"the losses of {' and '.join(objectives)} measure other things; plot those runs apart")
+        names = [tables.plain_text(_legend(row.keys)) for row in self._settings]
+        inside = len(names) <= 6 and max(map(len, names)) <= 32
+        figure = new_figure(5.5, 3.3 + 0.2 * len(names) * (not inside))
+        validated = any(metric in run.validations[-1] for run in self._runs)
+        heading = self._chosen.get(metric) or "validation " * validated + re.sub("[_/]", " ", metric)
+        axes = figure.add_subplot(xlabel=_AXES[x], ylabel=tables.plain_text(heading))
+        for index, (row, name) in enumerate(zip(self._settings, names, strict=True)):
+            places, mean, spread = _curve([*row.runs.values()], x, metric)
             if np.isnan(places).all():
-                logger.warning("%s did not record its %s, and is not drawn", group[0].name, x)
-            style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3], "marker": "o"}
-            axes.plot(places, mean, label=tables.plain_text(name), markersize=3, **style)  # type: ignore[arg-type]
+                logger.warning(
+                    "%s did not record its %s, and is not drawn", row.first.name, x if len(places) else metric
+                )
+            marker = "osD^vP*"[index % 7] if len(places) < 30 else ""
+            style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3], "marker": marker}
+            axes.plot(places, mean, label=name, markersize=3.5, **style)  # type: ignore[arg-type]
             axes.fill_between(places, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
         axes.grid(alpha=0.3)
-        if len(self._settings) > 1:
-            figure.legend(loc="outside lower left", frameon=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.ticklabel_format(useMathText=True)
+        if len(names) > 1:
+            axes.legend(frameon=False) if inside else figure.legend(loc="outside lower left", frameon=False, fontsize=8)
         return figure
 
     def __str__(self) -> str:
@@ -189,16 +315,11 @@ class Comparison:
         return self.table("markdown")
 
 
-def _curve(group: Sequence[Result], x: str, metric: str) -> np.ndarray:
-    """(3, points): x, the mean and the spread, at the steps where all seeds validated."""
-    seeds = [
-        {line["step"]: (place, line.get(metric)) for line, place in zip(each.validations, each.spent(x), strict=True)}
-        for each in group
-    ]
-    points = []
-    for step in sorted(set.intersection(*map(set, seeds))):
-        places, values = zip(*(seed[step] for seed in seeds), strict=True)
-        points.append([_mean(places), _mean(values), _spread(values) or 0])
-    return (
-        np.array([[math.nan if each is None else each for each in point] for point in points], float).reshape(-1, 3).T
-    )
+def _curve(runs: Sequence[Result], x: str, metric: str) -> np.ndarray:
+    """(3, points): x, the mean and the spread, at the steps where all seeds have a value."""
+    curves, costs, points = [run.curve(metric) for run in runs], [run.spent(x) for run in runs], []
+    for step in sorted(set.intersection(*map(set, curves))):
+        values = [curve[step] for curve in curves]
+        place = step if x == "step" else _mean([cost.get(step) for cost in costs])
+        points.append([math.nan if each is None else each for each in (place, _mean(values), _spread(values) or 0)])
+    return np.array(points, float).reshape(-1, 3).T

@@ -7,6 +7,7 @@ from bdh.cli.command import CONFIG, TRUST, command, flag, workdir
 
 _STEP = flag("step", "latest (the default), best, or a number", default="latest")
 _MODEL = (workdir("the run folder, an exported file, or a hub repository that holds one"), TRUST, _STEP)
+_RAW = flag("raw", "the weights as they were trained, and not their average", action="store_true")
 _NEW = workdir("a new run folder")
 _TEXT = (
     flag("text", "what a language model reads; its own data by default"),
@@ -19,6 +20,7 @@ _SAMPLING = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "seed")
     "generate",
     *CONFIG,
     *_MODEL,
+    _RAW,
     *(flag(name, f"sets generation.{name}", sets=f"generation.{name}") for name in _SAMPLING),
     flag("stop", "end before this text; repeatable", sets="generation.stop", action="append", metavar="TEXT"),
 )
@@ -27,7 +29,7 @@ def generate(flags: argparse.Namespace) -> None:
     from bdh.runs import loading
 
     _start_runtime(flags)
-    lm = loading.open_language_run(flags.workdir, flags.step, flags.sources, trust_code=flags.trust_code)
+    lm = loading.open_language_run(flags.workdir, flags.step, flags.sources, raw=flags.raw, trust_code=flags.trust_code)
     for piece in lm.stream():
         print(piece, end="", flush=True)
     print()
@@ -37,6 +39,7 @@ def generate(flags: argparse.Namespace) -> None:
     "evaluate [DATA]",
     *CONFIG,
     *_MODEL,
+    _RAW,
     flag("baselines", "vision: also probe each rollout length, pixels, and no training", action="store_true"),
     flag("include_trained", "score what the model has trained on too", action="store_true"),
 )
@@ -44,7 +47,7 @@ def evaluate(flags: argparse.Namespace) -> None:
     """Print a run's metrics over its validation split, or over all of DATA, as JSON."""
     from bdh.runs import evaluating
 
-    more = {"data": next(iter(flags.words[1:]), None), "include_trained": flags.include_trained}
+    more = {"data": next(iter(flags.words[1:]), None), "include_trained": flags.include_trained, "raw": flags.raw}
     print(
         json.dumps(
             evaluating.evaluate(
@@ -143,6 +146,7 @@ def import_weights(flags: argparse.Namespace) -> None:
 @command(
     "export",
     *_MODEL,
+    _RAW,
     flag("output", "a .safetensors file", required=True, metavar="FILE"),
     flag("format", "official (the default), or native, which bdh.load takes", default="official"),
 )
@@ -151,7 +155,11 @@ def export_weights(flags: argparse.Namespace) -> None:
     from bdh.runs import exchange
 
     format = flags.format.lower()
-    print(exchange.export_weights(flags.workdir, flags.step, flags.output, format, trust_code=flags.trust_code))
+    print(
+        exchange.export_weights(
+            flags.workdir, flags.step, flags.output, format, raw=flags.raw, trust_code=flags.trust_code
+        )
+    )
 
 
 def _start_runtime(flags: argparse.Namespace) -> None:

@@ -3,8 +3,10 @@
 import argparse
 import os
 import sys
+from pathlib import Path
 
 from bdh.cli.command import CONFIG, TRUST, command, flag, workdir
+from bdh.config.values import quoted_list
 from bdh.errors import Error, first_line
 
 _WORKDIR = workdir("the run folder", required=False)
@@ -96,19 +98,40 @@ def sweep(flags: argparse.Namespace) -> None:
 @command(
     "compare DIR…",
     flag("format", "terminal (the default), csv, markdown or latex", default="terminal"),
-    flag("plot", "also draw the validation curves, as .png, .pdf or .svg", metavar="FILE"),
+    flag("metric", "any that is logged, such as train/grad_norm or f1:max; repeatable", action="append", metavar="A,B"),
+    flag("columns", "those to show; name=Heading renames one", metavar="A,B"),
+    flag("labels", "a name for each row, in place of its config keys", metavar="A,B"),
+    flag("baseline", "a label, key=value, or a row's number from 1; the first row by default"),
+    flag("test", "a file or folder on which every run is scored", metavar="DATA"),
+    TRUST,
+    flag("plot", "also draw the curves of the first metric, as .png, .pdf or .svg", metavar="FILE"),
     flag("x", "the plot's axis: step (the default), tokens, flops or seconds"),
 )
 def compare(flags: argparse.Namespace) -> None:
     """Print a table of runs: a row for each setting, as a mean over its seeds."""
     from bdh.runs import comparing
+    from bdh.runtime.files import replacing
+
+    def names(text: str | None) -> list[str]:
+        return quoted_list(text or "") or [name.strip() for name in (text or "").split(",") if name.strip()]
 
     if flags.x and not flags.plot:
         raise Error("--x is the axis of a plot; give --plot too")
-    comparison = comparing.compare(*flags.words[1:])
+    format = flags.plot and comparing.plot_format(flags.plot)
+    comparison = comparing.compare(
+        *flags.words[1:],
+        metrics=[name for each in flags.metric or () for name in names(each)],
+        columns=names(flags.columns),
+        labels=names(flags.labels),
+        baseline=flags.baseline,
+        test=flags.test,
+        trust_code=flags.trust_code,
+    )
     table = comparison.table(flags.format)
     if flags.plot:
-        comparing.save_plot(comparison.plot(flags.x or "step"), flags.plot)
+        figure = comparison.plot(flags.x or "step")
+        with replacing(Path(flags.plot).expanduser()) as draft:
+            figure.savefig(draft, format=format, dpi=200)
     print(table, end="")
 
 

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import inspect
 import io
 import platform
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from bdh.errors import Error, first_line
 from bdh.migration import Unpickler
@@ -49,6 +51,10 @@ class Reference(str):
         return self
 
 
+class Inert(str):
+    """A `task.type` that looks like a reference, but is only an option of a task that was given as an object."""
+
+
 def value_of(code: Code) -> Code:
     """The class or function behind a reference. A built-in part's name stays as it is."""
     return code.value if isinstance(code, Reference) else code
@@ -56,6 +62,30 @@ def value_of(code: Code) -> Code:
 
 def name_of(code: Code) -> str:
     return str(code) if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
+
+
+def parameters(function: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def needs(function: Callable[..., object], name: str) -> bool:
+    parameter = inspect.signature(function).parameters[name]
+    return parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+
+
+def with_options(
+    function: Callable[..., Any], offered: Mapping[str, object], options: Mapping[str, object], key: str, table: str
+) -> Callable[..., Any]:
+    """`function` with all `options`, and what it names of the `offered`. The two keys are for messages."""
+    names, signature = parameters(function), inspect.signature(function)
+    given = {name: value for name, value in offered.items() if name in names} | dict(options)
+    try:
+        signature.bind_partial(**given)
+        signature.bind(**given)
+    except TypeError as error:
+        takes = ", ".join(name for name in names if name not in offered) or "none"
+        raise Error(f"{table} does not suit {key}: {error}; its options are {takes}") from error
+    return functools.partial(function, **given)
 
 
 def split(text: str) -> tuple[str, str]:

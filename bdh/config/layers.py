@@ -3,7 +3,6 @@
 A layer changes the keys that it names. The one exception is a key that `overrules` another way to state its choice.
 """
 
-import operator
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -84,6 +83,9 @@ def _assignments(root: type, schema: Any, layer: Layer, prefix: str) -> Iterator
         field, key = fields(schema).get(name), prefix + name
         if field is None:
             raise unknown_key(prefix + next(iter(flatten({name: value})), name), root)
+        if field.rules.each and isinstance(value, dict) and value:
+            yield from _entries(field, value, key)
+            continue
         if not field.is_table:
             yield key, field, coerce(_parsed(value) if isinstance(value, dict) else value, field.type, key)
             continue
@@ -91,6 +93,21 @@ def _assignments(root: type, schema: Any, layer: Layer, prefix: str) -> Iterator
         if table is not None and not isinstance(table, dict):
             raise Error(f"{key} is a table; set one of its keys, such as {key}.{next(iter(fields(field.type)))}")
         yield from _assignments(root, field.type, to_dict(field.default) if table is None else nest(table), key + ".")
+
+
+def _entries(field: Field, tables: Layer, key: str) -> Iterator[tuple[str, Field, Any]]:
+    """Of a table of named tables. None removes one."""
+    assert field.rules.each
+    for name, value in tables.items():
+        table, schema = parse(value) if isinstance(value, Text) else value, field.rules.each()
+        if table is not None and not (isinstance(table, dict) and table):
+            raise Error(f"{key}.{name} is a table; set one of its keys, such as {key}.{name}.weight")
+        if table is None:
+            yield f"{key}.{name}", field, None
+            continue
+        if strangers := [each for each in nest(table) if each not in fields(schema)]:
+            raise unknown_key(f"{key}.{name}.{strangers[0]}", schema, f"{key}.{name}.")
+        yield from _assignments(schema, schema, nest(table), f"{key}.{name}.")
 
 
 def _parsed(value: Any) -> Any:
@@ -107,11 +124,23 @@ def report_unused(options: Options, named: Collection[str] = (), usual: Mapping[
     """
     reasons, say = unused_keys(options), log if named else log_once
     for key, field, _ in walk(type(options)):
+        if field.rules.each and key not in reasons:
+            for name, entry in options.at(key).items():
+                if entry:
+                    _report_entry(f"{key}.{name}.", build(field.rules.each(), entry))
         if key in reasons:
-            value = operator.attrgetter(key)(options)
-            unusual = value not in (field.default, (usual or {}).get(key, field.default))
+            value = options.at(key)
+            own = flatten({key: value}).items()
+            unusual = value != field.default and any((usual or {}).get(each, field.default) != new for each, new in own)
             if unusual or (key in named and value not in (None, (), {})):
                 say(ignored(options.prefix + key, value, reasons[key]))
+
+
+def _report_entry(prefix: str, entry: Options) -> None:
+    reasons = unused_keys(entry)
+    for key, field, _ in walk(type(entry)):
+        if key in reasons and entry.at(key) != field.default:
+            log_once(ignored(prefix + key, entry.at(key), reasons[key]))
 
 
 def ignored(key: str, value: object, reason: str) -> str:
@@ -123,7 +152,7 @@ def ignored(key: str, value: object, reason: str) -> str:
 
 def binding_differences(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:
     """The keys that differ between two configs of one schema, apart from those free to change."""
-    free = {key for key, _, is_free in walk(type(after)) if is_free}
+    free = tuple(f"{key}." for key, _, is_free in walk(type(after)) if is_free)
     old, new = (flatten(to_dict(config)) for config in (before, after))
 
     def plain(value: Any) -> Any:  # a stored config has lists where a fresh one may have tuples
@@ -132,5 +161,5 @@ def binding_differences(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:
     return {
         key: (old.get(key), new.get(key))
         for key in sorted(old.keys() | new.keys())
-        if key not in free and plain(old.get(key)) != plain(new.get(key))
+        if not f"{key}.".startswith(free) and plain(old.get(key)) != plain(new.get(key))
     }

@@ -8,10 +8,10 @@ import math
 import operator
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 from bdh.config.code import name_of
-from bdh.config.values import coerce, takes_code
+from bdh.config.values import coerce
 from bdh.errors import Error
 
 
@@ -34,6 +34,7 @@ class Rules:
     only: tuple[str, ...] = ()  # the values of the table's `type` that it applies to; empty means all
     overrules: str | None = None  # a key that states the same choice, which a layer with only this one clears
     free: bool = False  # whether it may change when a run resumes
+    each: Callable[[], type] | None = None  # gives the schema of each entry, for a table of named tables
 
 
 def up_to(limit: int) -> Check:
@@ -94,6 +95,15 @@ class Options:
                         raise Error(f"{key} must be {check.wording}")
         in_effect(self).validate()
 
+    def at(self, key: str) -> Any:
+        """The value of a dotted key; None if a free-form table lacks it."""
+        name, _, rest = key.partition(".")
+        inner = getattr(self, name)
+        return inner if not rest else inner.get(rest) if isinstance(inner, dict) else inner.at(rest)
+
+    def replaced(self, key: str, value: object) -> Self:
+        return _replaced(self, key, value)
+
     def unused(self) -> Iterator[Unused]:
         """The keys that other values leave without effect, beside those that are `only` for other types.
 
@@ -103,6 +113,13 @@ class Options:
 
     def validate(self) -> None:
         """Checks that involve several options. The unused ones are at their defaults."""
+
+
+def _replaced(table: Any, key: str, value: object) -> Any:
+    name, _, rest = key.partition(".")
+    if isinstance(table, dict):
+        return table | {name: _replaced(table[name], rest, value) if rest else value}
+    return dataclasses.replace(table, **{name: _replaced(getattr(table, name), rest, value) if rest else value})
 
 
 T = TypeVar("T", bound=Options)
@@ -216,8 +233,3 @@ def to_dict(options: Any) -> dict[str, Any]:
         return to_dict(value) if isinstance(value, Options) else value if callable(value) else copy.deepcopy(value)
 
     return {name: plain(getattr(options, name)) for name in fields(cast(Any, type(options)))}
-
-
-def code_keys(schema: type) -> list[str]:
-    """The dotted keys of the options that may name the user's own code."""
-    return [key for key, field, _ in walk(schema) if takes_code(field.type)]

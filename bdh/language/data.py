@@ -1,12 +1,13 @@
 """The rows that a language run trains and validates on, whatever their source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import grain
 
 from bdh.language import synthetic
 from bdh.language.config import LanguageConfig
+from bdh.language.mixture import Mixture
 from bdh.language.text.corpus import prepare
 from bdh.language.text.packing import PackedDocuments
 from bdh.language.text.windows import TextWindows
@@ -40,7 +41,7 @@ class Rows(Protocol):
 
     def stream(self, seed: int, rows: int) -> grain.MapDataset: ...
 
-    def validation(self, rows: int) -> grain.MapDataset: ...
+    def validation(self, rows: int) -> grain.MapDataset | Mapping[str, grain.MapDataset]: ...
 
 
 def open_rows(config: LanguageConfig, tokenizer: Tokenizer | None = None, grow: bool = True) -> Rows:
@@ -48,6 +49,8 @@ def open_rows(config: LanguageConfig, tokenizer: Tokenizer | None = None, grow: 
     dataset, training = config.dataset, config.training
     if dataset.is_synthetic:
         return synthetic.Synthetic(dataset, training.block_size, tokenizer)
+    if dataset.type == "mixture":
+        return Mixture(dataset, training.block_size, training.carry_state, tokenizer, grow)
     corpus = prepare(dataset, tokenizer, grow)
     if dataset.has_answers:
         return PackedDocuments(corpus, training.block_size, limited=dataset.lineage.rules > 1)

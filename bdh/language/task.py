@@ -20,13 +20,14 @@ from bdh.language.checks import Checks
 from bdh.language.config import LanguageConfig
 from bdh.language.data import Rows
 from bdh.language.loss import Predictions, predict
+from bdh.language.mixture import Mixture
 from bdh.language.model import BDH, refuse_variant
 from bdh.language.sampling import Sampler
 from bdh.layer import sharding, stock
 from bdh.layer.chips import chip_of
 from bdh.layer.context import DATA_AXIS, NEURON_AXIS, density_samples
 from bdh.training.lineage import Extent
-from bdh.training.task import Artifact, Context, Outputs, Task, Variables, changing, with_added_losses
+from bdh.training.task import Artifact, Context, Outputs, Part, Task, Variables, changing, with_added_losses
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class NextTokenTask(Task):
         if (config.model.vocab_size or needed) < needed:
             raise Error(f"model.vocab_size ({config.model.vocab_size}) is below the tokenizer's {needed}; unset it")
         self.config, self.data = config, data
-        if config.dataset.is_synthetic or config.dataset.has_answers:
+        if config.dataset.is_synthetic or (config.dataset.has_answers and not config.dataset.parts):
             self.unit = "answer tokens"
         self.model = make_model(
             dataclasses.replace(config.model, loss_scaled=True), config.model.vocab_size or needed, length
@@ -118,9 +119,8 @@ class NextTokenTask(Task):
         if "bytes" not in means:
             return means
         loss = means["loss"]
-        if "accuracy" in means:
-            particular = {"accuracy": means["accuracy"]}
-        else:
+        particular = {"accuracy": means["accuracy"]} if "accuracy" in means else {}
+        if "late_nats" in means:
             particular = {"second_half_loss": means["late_nats"] / (means["late_share"] or math.nan)}
         return {
             "bits_per_byte": loss / math.log(2) / (means["bytes"] or math.nan),
@@ -135,8 +135,12 @@ class NextTokenTask(Task):
     def train_stream(self, seed: int, batch_size: int) -> grain.MapDataset:
         return self.data.stream(seed, batch_size)
 
-    def valid_data(self) -> grain.MapDataset:
+    def valid_data(self) -> grain.MapDataset | Mapping[str, grain.MapDataset]:
         return self.data.validation(self.config.training.batch_size)
+
+    def _validation(self) -> dict[str, Part]:
+        shares = self.data.shares if isinstance(self.data, Mixture) else {}
+        return {name: Part(part.examples, shares.get(name, 1)) for name, part in super()._validation().items()}
 
     def initial_carry(self, rows: int) -> PyTree:
         return self.model.initial_state(rows) if self.config.training.carry_state else None

@@ -14,7 +14,7 @@ from PIL import Image
 from bdh.analysis import merging, report, vision_report
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
-from bdh.language.data import open_rows
+from bdh.language.synthetic import Synthetic
 from bdh.language.text.corpus import prepare
 from bdh.language.text.encodings import open_text
 from bdh.language.trained import LanguageModel
@@ -68,13 +68,18 @@ def default_text(
     try:
         config = _own_data(folder, trust_code)
         if config.dataset.is_synthetic:
-            rows = open_rows(config).epoch() if split == "training" else open_rows(config).validation(1)
+            examples = Synthetic(config.dataset, config.training.block_size)
+            rows = examples.epoch() if split == "training" else examples.validation(1)
             return lm.tokenizer.decode(rows[0]["tokens"]), f"a {split} example"
-        corpus = prepare(config.dataset, lm.tokenizer)
+        parts = config.dataset.each_part().values()
+        corpora = [prepare(each, lm.tokenizer) for each in [part for part in parts if part.weight] or [config.dataset]]
+        share = tokens // len(corpora)
         if split == "training":
-            parts = [part[: tokens // _STRETCHES] for part in np.array_split(corpus.train, _STRETCHES)]
-            return lm.tokenizer.decode(np.concatenate(parts)), "stretches of the training split"
-        return lm.tokenizer.decode(corpus.valid[:tokens]), "the start of the validation split"
+            ids = [part[: share // _STRETCHES] for each in corpora for part in np.array_split(each.train, _STRETCHES)]
+            return lm.tokenizer.decode(np.concatenate(ids)), "stretches of the training split"
+        return lm.tokenizer.decode(
+            np.concatenate([each.valid[:share] for each in corpora])
+        ), "the start of the validation split"
     except Error as error:
         level = logging.WARNING if folder.identity().data != IMPORTED else logging.INFO
         logger.log(level, "The run's data are out of reach, so the model reads its own sample: %s", error)

@@ -1,7 +1,9 @@
 """From files, presets, variables and dicts to one checked config."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +44,10 @@ def load_config(*sources: Any, trust_code: bool = False) -> ConfigDict:
         >>> config.dataset.type, config.training.max_iters
         ('shakespeare', 200)
     """
-    config = stated(sources, trust_code=trust_code)
+    return as_config_dict(stated(sources, trust_code=trust_code))
+
+
+def as_config_dict(config: RunConfig) -> ConfigDict:
     locked = ConfigDict(to_dict(config), type_safe=False).lock()  # types are checked again when it is used
     for key, field, _ in walk(type(config)):
         if field.default == {}:
@@ -84,10 +89,18 @@ def stated(
 
 
 def stored(
-    folder: RunFolder, sources: Sequence[Any] = (), trust_code: bool = False, reads_data: bool = False
+    folder: RunFolder,
+    sources: Sequence[Any] = (),
+    trust_code: bool = False,
+    reads_data: bool = False,
+    with_task: bool = False,
 ) -> RunConfig:
-    """A run's config to act on, under the present machine's runtime and with any further layers."""
+    """A run's config to act on, under the present machine's runtime and with any further layers.
+
+    It is without the code that only trained the run, so that needs no trust.
+    """
     own = _own_config(folder, {"runtime": None})
+    own = own._replace(layer=stored_code.without_training(own.layer, keep_task=with_task))
     kind = kind_named(own.layer.get("kind"))
     layers = [own, _environment(), *(each for source in sources for each in _read(source, kind.presets))]
     config = _resolve(kind, layers, trust_code)
@@ -179,13 +192,14 @@ def _resolve(kind: Kind, sources: Sequence[Source], trust_code: bool, resumed: R
     for origin, layer, run in reversed(sources):
         layer = burn_dragon.translate(origin, layer, kind.model_table)
         for key, text in stored_code.named(layer).items():
-            table, name = key.split(".")
+            *path, name = key.split(".")
+            table = functools.reduce(operator.getitem, path, layer)
             if key in replaced:
-                del layer[table][name]
+                del table[name]
             elif run:
-                layer[table][name] = stored_code.load(epath.Path(run), key, text, trust_code)
+                table[name] = stored_code.load(epath.Path(run), key, text, trust_code)
             elif resumed and theirs.get(key) == text and stored_code.is_gone(text):
-                layer[table][name] = stored_code.load(resumed.path, key, text, trust_code)
+                table[name] = stored_code.load(resumed.path, key, text, trust_code)
         replaced |= flatten(layer).keys()
         layers.append(Source(origin, layer))
     return resolve(kind.schema, layers[::-1])

@@ -4,14 +4,16 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from bdh.errors import Error
 from bdh.language.config import LanguageConfig
+from bdh.language.mixture import Mixture
+from bdh.language.synthetic import Synthetic
 from bdh.language.text import corpus
 from bdh.language.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer, read_tokenizer
-from bdh.runs import origins
-from bdh.runs.kinds import rows_for
+from bdh.runs import origins, own_tasks
 from bdh.runtime.listing import some
 from bdh.training.config import RunConfig
 from bdh.vision.config import VisionConfig
@@ -22,9 +24,15 @@ _SPLITS = ("train", "valid")
 _LISTED, _EXAMPLES, _BLOCK = 20, 3, 1 << 16
 
 
-def _corpus(config: LanguageConfig) -> corpus.Corpus:
+def _parents_tokenizer(config: LanguageConfig) -> Tokenizer | None:
     parent = origins.parent_of(config)
-    return corpus.prepare(config.dataset, read_tokenizer(parent.path / "vocab.json") if parent else None)
+    return read_tokenizer(parent.path / "vocab.json") if parent else None
+
+
+def _corpora(config: LanguageConfig) -> dict[str, corpus.Corpus]:
+    """A mixture's by their names, or one without a name."""
+    dataset, tokenizer = config.dataset, _parents_tokenizer(config)
+    return corpus.prepare_parts(dataset, tokenizer) if dataset.parts else {"": corpus.prepare(dataset, tokenizer)}
 
 
 def _images(config: VisionConfig) -> tuple[Sequence[str], dict[str, Images]]:
@@ -38,19 +46,44 @@ def _images(config: VisionConfig) -> tuple[Sequence[str], dict[str, Images]]:
     return source.names or [""], splits
 
 
+def _shares(config: LanguageConfig) -> dict[str, str]:
+    training = config.training
+    mixture = Mixture(config.dataset, training.block_size, training.carry_state, _parents_tokenizer(config), grow=True)
+    passes = mixture.passes(training.total_steps(len(mixture.epoch())) * training.batch_size)
+    return {
+        name: f"{share:.1%} of the tokens; the run reads it {passes[name]:,.{2 if passes[name] > 0.1 else 4}f} times"
+        if share
+        else "validates only"
+        for name, share in mixture.shares.items()
+    }
+
+
+def _own_facts(config: RunConfig) -> Iterator[tuple[str, str]]:
+    task = own_tasks.make(config)
+    yield "train", f"{len(task.train_data()):,} examples"
+    yield "valid", f"{task._held_out()[1]:,} examples"
+    yield "example", str(jax.tree.map(lambda leaf: jax.typeof(np.asarray(leaf)), task.train_data()[0]))
+
+
 def _text_facts(config: LanguageConfig) -> Iterator[tuple[str, str]]:
     if config.dataset.is_synthetic:
-        rows = rows_for(config, None)
+        rows = Synthetic(config.dataset, config.training.block_size)
         yield "train", f"{config.dataset.type} examples, made afresh"
         yield "valid", f"{len(rows.validation(1)):,} examples"
         tokenizer, examples = rows.tokenizer, [row["tokens"] for row in rows.epoch()[:_EXAMPLES]]
     else:
-        found = _corpus(config)
-        yield "train", f"{len(found.train):,} tokens, of {some([e.name for e in found.extents if e.trained], _LISTED)}"
-        yield "valid", f"{len(found.valid):,} tokens, of {found.held_out}"
-        starts = [*found.starts[: _EXAMPLES + 1], len(found.train)]
-        tokenizer = found.tokenizer
-        examples = [found.train[start:stop][:200] for start, stop in itertools.pairwise(starts)][:_EXAMPLES]
+        corpora, examples = _corpora(config), []
+        shares = _shares(config) if config.dataset.parts else {}
+        for name, found in corpora.items():
+            yield from [("part", f"{name}: {shares[name]}")] if name else []
+            yield (
+                "train",
+                f"{len(found.train):,} tokens, of {some([e.name for e in found.extents if e.trained], _LISTED)}",
+            )
+            yield "valid", f"{len(found.valid):,} tokens, of {found.held_out}"
+            starts, tokenizer = [*found.starts[: _EXAMPLES + 1], len(found.train)], found.tokenizer
+            own = [found.train[start:stop][:200] for start, stop in itertools.pairwise(starts)]
+            examples += own[: 1 if name else _EXAMPLES]
     spelled = [ascii(tokenizer.decode([token])) for token in range(tokenizer.vocab_size)[-_LISTED:]]
     yield "vocabulary", f"{tokenizer.vocab_size:,} tokens, the last of them {' '.join(spelled)}"
     yield from (("example", repr(tokenizer.decode(ids))) for ids in examples if len(ids))
@@ -70,7 +103,10 @@ def _image_facts(config: VisionConfig) -> Iterator[tuple[str, str]]:
 
 def summary(config: RunConfig) -> str:
     """What is left out is named in warnings."""
-    facts = _image_facts(config) if isinstance(config, VisionConfig) else _text_facts(config)  # type: ignore[arg-type]
+    if own_tasks.is_custom(config := own_tasks.settled(config)):
+        facts = _own_facts(config)
+    else:
+        facts = _image_facts(config) if isinstance(config, VisionConfig) else _text_facts(config)  # type: ignore[arg-type]
     return "\n".join(f"{name:<12}{text}" for name, text in facts)
 
 
@@ -92,6 +128,8 @@ def whole_split(config: RunConfig, split: str) -> Iterator[bytes]:
     split = {"val": "valid", "validation": "valid", "training": "train"}.get(split.lower(), split.lower())
     if split not in _SPLITS:
         raise Error(f"--show must be train or valid, not {split!r}")
+    if own_tasks.is_custom(own_tasks.settled(config)):
+        raise Error("--show prints text or images, and cannot know what a task of your own reads")
     if isinstance(config, VisionConfig):
         names, splits = _images(config)
         for index, label in enumerate(splits[split].labels):
@@ -99,10 +137,12 @@ def whole_split(config: RunConfig, split: str) -> Iterator[bytes]:
         return
     assert isinstance(config, LanguageConfig)
     if not config.dataset.is_synthetic:
-        found = _corpus(config)
-        yield from _spelled(found.tokenizer, found.train if split == "train" else found.valid)
+        parts = config.dataset.each_part()
+        for name, found in _corpora(config).items():
+            if split == "valid" or not name or parts[name].weight:
+                yield from _spelled(found.tokenizer, found.train if split == "train" else found.valid)
     elif split == "train":
         raise Error(f"{config.dataset.type} examples are made afresh without end; --show=valid prints those that stay")
     else:
-        rows = rows_for(config, None)
+        rows = Synthetic(config.dataset, config.training.block_size)
         yield from (rows.tokenizer.decode(row["tokens"]).encode() + b"\n" for row in rows.validation(1))

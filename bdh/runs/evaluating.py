@@ -13,7 +13,7 @@ from bdh.config.options import walk
 from bdh.errors import Error
 from bdh.language.task import NextTokenTask
 from bdh.layer.edits import Edit, with_edit
-from bdh.runs import configs, loading, origins, privacy
+from bdh.runs import configs, loading, origins, own_tasks, privacy
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import kind_named, rows_for, with_dataset
 from bdh.runtime import process
@@ -23,6 +23,7 @@ from bdh.training.checkpoints import Which
 from bdh.training.events import Record
 from bdh.training.lineage import RULES, Lineage
 from bdh.training.run_folder import CUSTOM, PathLike, RunFolder
+from bdh.training.task import Task
 from bdh.training.trainer import Trainer
 from bdh.vision.probes import probe_metrics
 from bdh.vision.task import VisionTask
@@ -34,7 +35,6 @@ _CURE = "name a file or folder to score, as in bdh evaluate --workdir=DIR test.t
 
 def _layer_for(stored: dict[str, Any], stated: dict[str, Any], data: PathLike | None) -> dict[str, Any]:
     """The keys that make data which the user names stand alone: none of the run's files or caps apply to them."""
-    dataset, vision = stored["dataset"], stored["kind"] == "vision"
     if data is not None and (clash := _GIVEN & stated.keys()):
         raise Error(f"give the data as an argument or in {min(clash)}, not both")
     path = stated.get("dataset.path") if data is None else os.fspath(data)
@@ -42,22 +42,31 @@ def _layer_for(stored: dict[str, Any], stated: dict[str, Any], data: PathLike | 
     if "dataset.text" in stated:
         layer["type"] = "text"
     elif path or "dataset.validation_files" in stated:
-        takes_path = next(
-            f.rules.only for key, f, _ in walk(kind_named(stored["kind"]).schema) if key == "dataset.path"
-        )
-        keeps = dataset["type"] in takes_path and (data is None or dataset["type"] == "parallel")
-        keeps = keeps or (dataset["type"] == "hugging_face" and not path)
-        layer["type"] = dataset["type"] if keeps else "image_folder" if vision else "files"
-        layer |= dict.fromkeys(["train_dir", "val_dir"]) if vision else dict[str, Any](validation_files=[])
-        layer["path"] = path or dataset["path"] or (None if keeps else ".")
-        if dataset.get("format") and Path(layer["path"] or "").suffix != Path(dataset["path"] or "").suffix:
-            layer["format"] = None
+        layer |= _files_at(path, stored, as_argument=data is not None)
     return {f"dataset.{key}": value for key, value in layer.items() if f"dataset.{key}" not in stated}
+
+
+def _files_at(path: str | None, stored: dict[str, Any], as_argument: bool) -> dict[str, Any]:
+    """Without a `path`, the files are those of `dataset.validation_files`."""
+    dataset, vision = stored["dataset"], stored["kind"] == "vision"
+    takes_path = next(f.rules.only for key, f, _ in walk(kind_named(stored["kind"]).schema) if key == "dataset.path")
+    # An argument is plain files, unless the run reads them in pairs. A key may also say where a named set lies.
+    keeps_type = dataset["type"] in (
+        ["parallel"] if as_argument else takes_path if path else [*takes_path, "hugging_face"]
+    )
+    path = path or dataset["path"] or (None if keeps_type else ".")
+    layer = {"type": dataset["type"] if keeps_type else "image_folder" if vision else "files", "path": path}
+    layer |= dict.fromkeys(["train_dir", "val_dir"]) if vision else dict[str, Any](validation_files=[])
+    if dataset.get("format") and Path(path or "").suffix != Path(dataset["path"] or "").suffix:
+        layer["format"] = None
+    return layer
 
 
 def _task(config: Any, folder: RunFolder, **view: Any) -> NextTokenTask | VisionTask:
     if config.kind == "language":
         config = with_dataset(config, **view)
+        if own_tasks.named(config):
+            return own_tasks.language_task(config, folder, grow=False)
         return NextTokenTask(config, rows_for(config, folder, grow=False))
     classes = tuple(folder.class_names())
     task = kind_named(config.kind).make_task(with_dataset(config, classes=classes, **view), folder)
@@ -109,6 +118,13 @@ def _on_all(config: Any, folder: RunFolder, lineage: Lineage, include_trained: b
     return task
 
 
+def _own_task(config: Any, folder: RunFolder, changed: bool) -> Task:
+    task = own_tasks.make(config)
+    if not changed and task.fingerprint() != folder.identity().data:
+        raise Error("the task's data have changed since the run, so they no longer have its validation split")
+    return task
+
+
 def evaluate(
     workdir: Any,
     step: Which = "latest",
@@ -117,6 +133,7 @@ def evaluate(
     *,
     data: PathLike | None = None,
     include_trained: bool = False,
+    raw: bool = False,
     edit: Edit | None = None,
     trust_code: bool = False,
 ) -> Record:
@@ -130,6 +147,7 @@ def evaluate(
         data: a file, a folder or a glob to score. If that has a validation split by name, only it is scored.
         include_trained: whether to score what the model has trained on too. Without it, such images are left out,
             and such text is refused.
+        raw: for a run with `optimizer.ema`, measures the weights as they were trained, and not their average.
         edit: `edit(name, round, values)` returns what is to stand for "x" or "y" (B, T, n) in that round.
         trust_code: lets it run the code that is stored with the run, and fetch the data that this names.
 
@@ -150,31 +168,36 @@ def evaluate(
     else:
         (folder, trust_code, _, _), variables = loading.origin_of(workdir)
         loaded = variables, workdir.step
-        if step not in ("latest", workdir.step):
-            raise Error(f"this model is from step {workdir.step}; give the step to bdh.load")
+        if raw or step not in ("latest", workdir.step):
+            raise Error(f"this model has its weights from step {workdir.step}; give the step or raw to bdh.load")
     if not isinstance(sources, list | tuple):
         raise Error(f"sources must be a list of configs, not a {type(sources).__name__}")
-    if folder.identity().task == CUSTOM:
-        raise Error(f"{folder.path} was trained with a task of your own, which only your code can evaluate")
     stored = folder.stored_config()
     stated = {
         key: value for key, value in configs.values_of(sources, stored["kind"]).items() if value or key not in _GIVEN
     }
     given = data is not None or bool(_GIVEN & stated.keys())
-    layers = [*sources, _layer_for(stored, stated, data)] if given else sources
-    config = configs.stored(folder, layers, trust_code, reads_data=True)
+    custom = folder.identity().task == CUSTOM
+    if custom and data is not None:
+        raise Error("a task of your own finds its data itself; choose other data with its options, as --config.task.…")
+    layers = [*sources, _layer_for(stored, stated, data)] if given and not custom else sources
+    config = configs.stored(folder, layers, trust_code, reads_data=True, with_task=True)
+    config = own_tasks.settled(config, has_task="task.type" not in stated)
+    if custom and not own_tasks.named(config):
+        raise Error(f"{folder.path} has a task of your own, and not its code; name that in task.type, as file.py:Name")
     devices = process.start(config.runtime, together=True)
     with process.placed(config.runtime, devices):
-        variables, step = loaded or checkpoints.load_variables(folder.checkpoints, step)
-        lineage = origins.lineage_of(folder, trust_code)
-        task = (
-            _on_all(config, folder, lineage, include_trained)
-            if given
-            else _on_its_split(config, folder, lineage, stated)
-        )
+        variables, step = loaded or checkpoints.load_variables(folder.checkpoints, step, raw)
+        lineage = Lineage(complete=False) if custom else origins.lineage_of(folder, trust_code)
+        if custom:
+            task = _own_task(config, folder, changed=any(not key.startswith("runtime.") for key in stated))
+        elif given:
+            task = _on_all(config, folder, lineage, include_trained)
+        else:
+            task = _on_its_split(config, folder, lineage, stated)
         if (leaks := lineage.leaks(task._extents())) and not include_trained:
             raise Error(f"the model has trained on {some(leaks)}; give other data, or --include_trained to score them")
-        trainer = Trainer(task, task.config, devices)
+        trainer = Trainer(task, task.config if isinstance(task, NextTokenTask | VisionTask) else config, devices)
         fitted = checkpoints.fit_variables(variables, trainer.abstract_state.variables, folder.path)
         if len(jax.tree.leaves(fitted)) != len(jax.tree.leaves(trainer.abstract_state.variables)):
             raise Error(f"{folder.path} lacks weights that this config needs; evaluate it with its own model options")

@@ -14,6 +14,7 @@ from bdh.language import tokenizers
 from bdh.language.config import LanguageConfig
 from bdh.language.official import from_official, to_official
 from bdh.language.text.corpus import vocabulary_path
+from bdh.language.trained import LanguageModel
 from bdh.language.weight_files import read_weights, write_weights
 from bdh.layer import stock
 from bdh.runs import configs, exports, loading, privacy, trust
@@ -84,7 +85,13 @@ def _configured_tokenizer(config: LanguageConfig, path: Path) -> tokenizers.Toke
 
 
 def export_weights(
-    workdir: PathLike, which: Which, output: PathLike, format: str = "official", *, trust_code: bool = False
+    workdir: PathLike,
+    which: Which,
+    output: PathLike,
+    format: str = "official",
+    *,
+    raw: bool = False,
+    trust_code: bool = False,
 ) -> Path:
     """Writes safetensors: the whole model, or under the official names with the layers and vocabulary in a note."""
     path = Path(output).expanduser()
@@ -96,14 +103,15 @@ def export_weights(
     folder.identity()
     with replacing(path) as draft:
         if format == "native":
-            exports.write(folder, *checkpoints.load_variables(folder.checkpoints, which), draft, trust_code)
+            exports.write(folder, *checkpoints.load_variables(folder.checkpoints, which, raw), draft, trust_code)
         else:
-            _write_official(folder, which, draft, trust_code)
+            _write_official(
+                folder, loading.open_language_run(folder.path, which, raw=raw, trust_code=trust_code), draft
+            )
     return path
 
 
-def _write_official(folder: RunFolder, which: Which, path: Path, trust_code: bool) -> None:
-    trained = loading.open_language_run(folder.path, which, trust_code=trust_code)
+def _write_official(folder: RunFolder, trained: LanguageModel, path: Path) -> None:
     options = trained.model.config
     try:
         tensors = to_official(trained.model, jax.device_get(trained.variables))

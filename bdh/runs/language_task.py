@@ -41,6 +41,9 @@ class LanguageTask(task.NextTokenTask):
     """
 
     def __init__(self, config: Any, *, trust_code: bool = False) -> None:
+        if prepared := getattr(config, "__dict__", {}).get("_prepared"):  # for a subclass that `task.type` names
+            super().__init__(*prepared)
+            return
         checked = configs.compose([config], "language", trust_code=trust_code)
         options = stored_code.with_references(cast(LanguageConfig, checked))
         super().__init__(options, rows_for(options, origins.parent_of(options)))

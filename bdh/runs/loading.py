@@ -36,13 +36,14 @@ class Origin(NamedTuple):
     shapes: Variables
 
 
-def load(workdir: PathLike, step: Which = "latest", *, trust_code: bool = False) -> Any:
+def load(workdir: PathLike, step: Which = "latest", *, raw: bool = False, trust_code: bool = False) -> Any:
     """Opens a run, which may still be training. It changes none of the process's settings.
 
     Args:
         workdir: the run folder; or a file from `bdh export --format=native`, or a Hugging Face repository that
             holds one, as "owner/name" or "hf://owner/name/file.safetensors".
         step: "latest", "best", or the step of a checkpoint.
+        raw: for a run with `optimizer.ema`, gives the weights as they were trained, and not their average.
         trust_code: lets it run the code of a block, memory rule, activation or model that is stored with the run.
             Without it, such a run raises `bdh.Error`.
 
@@ -55,22 +56,22 @@ def load(workdir: PathLike, step: Which = "latest", *, trust_code: bool = False)
         >>> lm.generate("3 dragons", max_tokens=4).startswith("3 dragons")
         True
     """
-    return _open(open_model(workdir), step, (), trust_code)
+    return _open(open_model(workdir), step, (), trust_code, raw)
 
 
 def open_language_run(
-    workdir: PathLike, which: Which, sources: Sequence[Any] = (), *, trust_code: bool = False
+    workdir: PathLike, which: Which, sources: Sequence[Any] = (), *, raw: bool = False, trust_code: bool = False
 ) -> LanguageModel:
     folder = open_model(workdir)
     if (task := folder.identity().task) != "language":
         raise Error(f"{workdir} is a {task} run, and this command needs a language run")
-    return _open(folder, which, sources, trust_code)
+    return _open(folder, which, sources, trust_code, raw)
 
 
-def _open(folder: RunFolder, which: Which, sources: Sequence[Any], trust_code: bool) -> Any:
+def _open(folder: RunFolder, which: Which, sources: Sequence[Any], trust_code: bool, raw: bool) -> Any:
     config = configs.stored(folder, sources, trust_code)
     with root_logger_kept(), process.placed(config.runtime, process.find_devices(config.runtime)):
-        variables, step = checkpoints.load_variables(folder.checkpoints, which)
+        variables, step = checkpoints.load_variables(folder.checkpoints, which, raw)
         if folder.identity().task == CUSTOM:
             return Saved(variables, step)
         model = kind_named(config.kind).open(config, folder, variables, step)

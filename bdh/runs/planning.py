@@ -15,6 +15,7 @@ from bdh.language.text.corpus import Corpus, vocabulary_path
 from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import make_tokenizer, read_tokenizer
 from bdh.layer import chips
+from bdh.runs import own_tasks
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import kind_named
 from bdh.runtime import process
@@ -76,6 +77,8 @@ class Plan:
 
 def stand_in_task(config: RunConfig) -> Task:
     """A task with the run's shapes, which reads its data only where they depend on it."""
+    if own_tasks.named(config := own_tasks.settled(config)):
+        return own_tasks.make(config)
     if isinstance(config, LanguageConfig):
         source = config.training.init_from
         tokenizer = read_tokenizer(open_model(source).path / "vocab.json") if source else None
@@ -83,7 +86,7 @@ def stand_in_task(config: RunConfig) -> Task:
         if known is None or getattr(known, "is_empty", False):
             return NextTokenTask(config, open_rows(config, tokenizer))
         text = np.zeros(config.training.block_size + 1, np.int32)
-        corpus = Corpus(text, text, np.zeros(1, int), known, "")
+        corpus = Corpus(text, text, np.zeros(1, int), known, ())
         return NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     assert isinstance(config, VisionConfig)
     make_task, data = kind_named(config.kind).make_task, config.dataset

@@ -8,6 +8,7 @@ from pathlib import PureWindowsPath
 
 from bdh.config import code
 from bdh.config.layers import Layer, flatten, nest
+from bdh.json_types import Json
 from bdh.training import stored_code
 
 WITHHELD = "(withheld)"
@@ -22,27 +23,38 @@ def _is_local(name: str) -> bool:
     return os.path.exists(name) or not _ON_THE_HUB.fullmatch(name)
 
 
-def public_config(config: Layer) -> Layer:
-    stored = flatten(config)
-    values = {key: value for key, value in stored.items() if not key.startswith(("task.", "runtime."))}
-    for key, value in values.items():
-        if key.removeprefix("dataset.") in _CLEARED or key in ("training.init_from", "training.wandb_project"):
-            values[key] = None
-        elif value and (key in _REPLACED or (key in _NAMES and _is_local(value))):
-            values[key] = WITHHELD
-    kind, values["dataset.validation_files"] = values.get("dataset.type"), []
-    if kind == "parallel":
-        values["dataset.path"] += ".{language}"
+def _without_data(dataset: Layer) -> Layer:
+    """A `dataset` table, or a part of a mixture."""
+    values = flatten({name: value for name, value in dataset.items() if name != "parts"})
+    public = {key: _public(f"dataset.{key}", value) for key, value in values.items()}
+    if (kind := values.get("type", "files")) == "parallel":
+        public["path"] += ".{language}"
     elif kind not in ("files", "image_folder"):  # a named set can be fetched
-        values["dataset.path"] = None
+        public["path"] = None
+    parts = {f"parts.{name}": _without_data(part) for name, part in dataset.get("parts", {}).items() if part}
+    public["validation_files"] = []
+    return nest({key: public[key] for key in values} | parts)
+
+
+def _public(key: str, value: Json) -> Json:
+    if key.removeprefix("dataset.") in _CLEARED or key in ("training.init_from", "training.wandb_project"):
+        return None
+    return WITHHELD if value and (key in _REPLACED or (key in _NAMES and _is_local(str(value)))) else value
+
+
+def public_config(config: Layer) -> Layer:
+    config = stored_code.without_training(config)
+    tables = {name: table for name, table in config.items() if name not in ("task", "runtime", "dataset")}
+    values = {key: _public(key, value) for key, value in flatten(tables).items()}
     for key, text in stored_code.named(config).items():
         place, name = code.split(text)
         values[key] = f"{PureWindowsPath(place).name}:{name}"
-    return nest({key: value for key, value in values.items() if key in stored})
+    return nest(values | {"dataset": _without_data(config["dataset"])})
 
 
 def withholds_data(config: Layer) -> bool:
-    return any(str(flatten(config).get(key)).startswith(WITHHELD) for key in _REPLACED[:3])
+    values = flatten(config["dataset"]).items()
+    return any(str(value).startswith(WITHHELD) for key, value in values if not key.startswith("tokenizer."))
 
 
 def public_pickle(content: bytes) -> bytes:
@@ -56,5 +68,7 @@ def public_pickle(content: bytes) -> bytes:
 
 
 def public_files(files: dict[str, bytes], config: Layer) -> dict[str, bytes]:
+    unneeded = tuple(f"code/{folder}/" for folder in stored_code.OF_TRAINING.values())
+    files = {name: each for name, each in files.items() if not name.startswith(unneeded)}
     public = {name: public_pickle(each) if name.endswith(code.PICKLE) else each for name, each in files.items()}
     return public | {"config.json": json.dumps(public_config(config), indent=2).encode()}

@@ -1,5 +1,6 @@
 """Writing weights that were not trained where they are written."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from bdh.errors import Error
 from bdh.runs import exports, loading
 from bdh.runtime.files import replacing, write_atomically
 from bdh.training import checkpoints
-from bdh.training.run_folder import IMPORTED, Identity, PathLike, RunFolder
+from bdh.training.run_folder import IMPORTED, PathLike, RunFolder
 
 
 def unused_folder(workdir: PathLike) -> RunFolder:
@@ -40,14 +41,14 @@ def save(model: Any, path: PathLike) -> epath.Path:
         False
     """
     origin, variables = loading.origin_of(model)
-    task, variables = origin.folder.identity().task, jax.device_get(variables)
+    variables = jax.device_get(variables)
     if (file := Path(path).expanduser()).suffix.lower() == ".safetensors":
         with replacing(file) as draft:
             exports.write(origin.folder, variables, model.step, draft, origin.trust_code)
         return epath.Path(file)
     folder = unused_folder(path)
     with folder.claimed():
-        folder.identify(Identity(task, IMPORTED, 0))
+        folder.identify(dataclasses.replace(origin.folder.identity(), data=IMPORTED, total_steps=0))
         for name, content in exports.model_files(origin.folder, origin.trust_code).items():
             write_atomically(folder.path / name, content)
         checkpoints.save_variables(folder.checkpoints, variables, model.step)

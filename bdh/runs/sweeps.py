@@ -14,7 +14,7 @@ from bdh.config import to_dict
 from bdh.config.options import walk
 from bdh.config.values import Text, parse, quoted_list, takes_text
 from bdh.errors import Error, first_line
-from bdh.runs import configs, training
+from bdh.runs import configs, own_tasks, training
 from bdh.runs.kinds import KINDS
 from bdh.runtime.cache import digest
 from bdh.training import stored_code
@@ -93,23 +93,26 @@ def _folder_name(settings: Mapping[str, Any]) -> str:
 
 def _planned(
     sources: Sequence[Any], vary: Mapping[str, Any], seeds: int | None, root: RunFolder, trust_code: bool
-) -> Iterator[tuple[Trial, RunConfig]]:
-    """Each run with its config, once that is seen to be sound."""
+) -> Iterator[tuple[Trial, RunConfig, tuple[int, ...]]]:
+    """Each run with its config, once that is seen to be sound, and its number along each axis."""
     axes = {key: _labelled(key, values) for key, values in vary.items()}
     if seeds is not None and (not isinstance(seeds, int) or seeds < 1 or "seed" in axes):
         raise Error("seeds must be a count of 1 or more, and cannot be given when seed is varied")
     if (count := (seeds or 1) * math.prod(map(len, axes.values()))) > _MOST_RUNS:
         raise Error(f"this sweep has {count:,} runs, and the limit is {_MOST_RUNS:,}")
     seen: dict[str, str] = {}
-    for combination in itertools.product(*axes.values()):
+    for place in itertools.product(*(range(len(axis)) for axis in axes.values())):
+        combination = [axis[index] for axis, index in zip(axes.values(), place, strict=True)]
         labels, values = ({key: pair[side] for key, pair in zip(axes, combination, strict=True)} for side in (0, 1))
         own = [*sources, *([values.pop("config")] if "config" in values else []), values]
         try:
-            config = stored_code.with_references(configs.stated(own, trust_code=trust_code))
+            config = stored_code.with_references(own_tasks.settled(configs.stated(own, trust_code=trust_code)))
+            if own_tasks.named(config):
+                own_tasks.bound(config)
             for seed in range(config.seed, config.seed + (seeds or 1)):
                 folder = RunFolder(root.path / _folder_name({**labels, "seed": seed}))
                 folder.check(seeded := dataclasses.replace(config, seed=seed))
-                yield Trial(folder.path, {**labels, "seed": seed}), seeded
+                yield Trial(folder.path, {**labels, "seed": seed}), seeded, place
         except Error as error:
             raise Error(f"{_folder_name(labels) or 'the config'}: {error}") from error
         if (content := digest(to_dict(config))) in seen:
@@ -157,12 +160,13 @@ def sweep(
     planned, trials = list(_planned(sources, vary or {}, seeds, root, trust_code)), []
     if index is not None and not 0 <= index < len(planned):
         raise Error(f"this sweep has the runs 0 to {len(planned) - 1}, not {index}")
-    for number, (trial, own) in enumerate(planned):
+    for number, (trial, own, place) in enumerate(planned):
         if index not in (None, number):
             continue
         logger.info("Run %d of 0 to %d: %s", number, len(planned) - 1, trial.workdir.name)
         try:
-            trial = dataclasses.replace(trial, metrics=training.train_as_stated(own, RunFolder(trial.workdir)).metrics)
+            run = training.train_as_stated(own, RunFolder(trial.workdir), place=place)
+            trial = dataclasses.replace(trial, metrics=run.metrics)
         except BrokenPipeError:
             raise
         except Exception as error:

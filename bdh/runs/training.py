@@ -11,11 +11,12 @@ import numpy as np
 
 from bdh.config import in_effect
 from bdh.config.capture import fingerprint
+from bdh.config.code import name_of
 from bdh.config.layers import binding_differences
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
 from bdh.language.task import NextTokenTask
-from bdh.runs import configs, origins, trust
+from bdh.runs import configs, origins, own_tasks, results, trust
 from bdh.runs.kinds import kind_named, rows_for
 from bdh.runs.warm_start import inherited_variables
 from bdh.runtime import process
@@ -23,8 +24,8 @@ from bdh.runtime.cache import digest
 from bdh.runtime.listing import some
 from bdh.training import checkpoints, run, stored_code
 from bdh.training.config import RunConfig
-from bdh.training.events import Sink
-from bdh.training.lineage import FILE, RULES
+from bdh.training.events import Record, Sink
+from bdh.training.lineage import FILE, RULES, Lineage
 from bdh.training.run_folder import CUSTOM, Identity, PathLike, RunFolder
 from bdh.training.task import Task, Variables
 from bdh.training.trainer import Trainer
@@ -47,9 +48,9 @@ def train(
         config: from `load_config`, or any one source that it takes. To resume, leave it out, or give a dict of changes
             to the run's own, such as a larger `training.max_iters`.
         workdir: the run folder; a new one under runs/ by default.
-        task: your own, in place of the one that the config describes.
+        task: your own, in place of the one that the config describes or that its `task.type` names.
         sinks: receivers of events, beside the standard ones.
-        trust_code: lets it run code that is stored with the resumed run, or with `training.init_from`.
+        trust_code: lets the resumed run, or `training.init_from`, run its code, fetch its data and follow its links.
 
     Returns:
         The run's `workdir`, its final `state`, the `history` of its metrics, and the last `metrics` of each split.
@@ -75,42 +76,35 @@ def train_as_stated(
     task: Task | None = None,
     sinks: Sequence[Sink] = (),
     history: bool = False,
+    place: Sequence[int] | None = None,
 ) -> run.Run:
-    options = in_effect(stated := stored_code.with_references(stated))
+    """`place` has the run's number along each axis of its sweep."""
+    options = in_effect(stated := stored_code.with_references(own_tasks.settled(stated, task is not None)))
+    named = own_tasks.named(options)
     if task is not None and not isinstance(task, Task):
         raise Error(f"task must be an instance of a bdh.Task subclass, not {task!r}")
     if strangers := [sink for sink in sinks if not isinstance(sink, Sink)]:
         raise Error(f"each of sinks must be an instance of a bdh.Sink subclass, not {strangers[0]!r}")
-    custom = task is not None and not isinstance(task, NextTokenTask)
+    custom = own_tasks.is_custom(options) if task is None else not isinstance(task, NextTokenTask)
     name = CUSTOM if custom else options.kind
     subclass = _checked_subclass(task, options) if isinstance(task, NextTokenTask) else ""
+    subclass = subclass or (name_of(named) if named and not custom else "")
     if folder:
         folder.check(stated)
         folder.check_task(name, subclass)
     devices = process.start(options.runtime, together=True)
     with process.placed(options.runtime, devices):
-        resumed, lineage = bool(folder and folder.has_checkpoint()), None
-        if not custom:
-            informed, origin = origins.for_training(options, folder)
-            lineage = informed.dataset.lineage
-            if not resumed:
-                origins.check_tokenizer(stated, origin)
-            task = task or kind_named(options.kind).make_task(informed, origin)
-            if subclass and lineage.rules != RULES and task.fingerprint() != lineage.fingerprint:
-                task.data = rows_for(informed, origin)  # type: ignore[attr-defined]
-            if not resumed and (leaks := lineage.leaks(task._extents())):
-                raise Error(
-                    f"training.init_from has trained on text that would validate: {some(leaks)}; give new text in "
-                    "dataset.validation_files, or the split that it had"
-                )
-            lineage = lineage.after(task._extents(), task.fingerprint())
-        assert task is not None
+        resumed = bool(folder and folder.has_checkpoint())
+        if custom:
+            task, lineage = task or own_tasks.make(options), None
+        else:
+            task, lineage = _with_data(task, stated, folder)
         if isinstance(task, NextTokenTask | VisionTask):
             logger.info("Data: %s", task.data.summary if isinstance(task, NextTokenTask) else task.data_summary)
         with root_logger_kept():
             stored_names = checkpoints.training_names(folder.checkpoints) if folder and custom else ()
         trainer = Trainer(task, options, devices, stored_names=stored_names)
-        identity = Identity(name, task.fingerprint(), trainer.total_steps, subclass=subclass)
+        identity = Identity(name, task.fingerprint(), trainer.total_steps, subclass=subclass, named_task=bool(named))
         detail = "float32 weights" if custom else options.summary()
         trainer.sizing.check_state_fits()
         inherited = None
@@ -119,10 +113,31 @@ def train_as_stated(
             inherited = inherited_variables(trainer)
         trust.remember(options)
         files = {**task.files(), **({FILE: lineage.to_json()} if lineage else {})}
-        facts = {"task_code": _code_of(task), "first_weights": inherited and _digest(inherited)}
+        facts: Record = {"task_code": _code_of(task), "first_weights": inherited and _digest(inherited)}
+        facts |= {"parent": inherited and results.as_parent(options.training.init_from), "place": place}
         return run.train(
             trainer, run.Description(stated, identity, detail, files, facts), folder, sinks, history, inherited
         )
+
+
+def _with_data(task: Task | None, stated: RunConfig, folder: RunFolder | None) -> tuple[Task, Lineage]:
+    """A task of ours or a subclass of one, and what the weights will have trained on."""
+    config, origin = origins.for_training(in_effect(stated), folder)
+    lineage, resumed = config.dataset.lineage, folder and folder.has_checkpoint()
+    if not resumed:
+        origins.check_tokenizer(stated, origin)
+    if task is None and own_tasks.named(config):
+        task = own_tasks.language_task(config, origin)
+    elif task is None:
+        task = kind_named(config.kind).make_task(config, origin)
+    elif lineage.rules != RULES and task.fingerprint() != lineage.fingerprint:
+        task.data = rows_for(config, origin)  # type: ignore[attr-defined]
+    if not resumed and (leaks := lineage.leaks(task._extents())):
+        raise Error(
+            f"training.init_from has trained on text that would validate: {some(leaks)}; give new text in "
+            "dataset.validation_files, or the split that it had"
+        )
+    return task, lineage.after(task._extents(), task.fingerprint())
 
 
 def _checked_subclass(task: NextTokenTask, config: RunConfig) -> str:

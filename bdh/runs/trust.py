@@ -3,9 +3,9 @@
 A value that the user has once trained with, or trusted, is remembered in the cache, and needs no word again.
 """
 
-import dataclasses
 import logging
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,13 +30,17 @@ _CURE = "If you trust it, pass trust_code=True, or --trust_code to a command."
 
 def _outward(config: RunConfig) -> dict[str, str]:
     values = flatten(to_dict(in_effect(config)))
-    return {
-        key: values[key] for key in (_CACHE, *FETCHES, *WRITES) if values.get(key) not in (None, TeacherConfig.name)
-    }
+    outward = {key: value for key, value in values.items() if _option(key) in (_CACHE, *FETCHES, *WRITES)}
+    return {key: value for key, value in outward.items() if value not in (None, TeacherConfig.name)}
+
+
+def _option(key: str) -> str:
+    """A key of a mixture's part asks for what that of a whole data set does."""
+    return re.sub(r"^dataset\.parts\.[^.]+", "dataset", key)
 
 
 def _mark(key: str, value: str) -> Path:
-    return cache_folder() / "trusted" / digest([key, value])
+    return cache_folder() / "trusted" / digest([_option(key), value])
 
 
 def remember(config: RunConfig) -> None:
@@ -52,11 +56,11 @@ def checked(config: Any, run: object, stated: Collection[str], asks: dict[str, s
     for key, value in _outward(config).items():
         if key in stated or _mark(key, value).exists():
             continue
-        if key == _CACHE:
+        if _option(key) == _CACHE:
             logger.info("Using your own cache, not the run's %s=%s", key, value)
-            config = dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, cache_dir=None))
-        elif key in asks and not _is_idle(config, key, value):
-            raise Error(f"{run} has {key}={value}, which would {asks[key]}\n{_CURE} Or set that key yourself.")
+            config = config.replaced(key, None)
+        elif _option(key) in asks and not _is_idle(config, key, value):
+            raise Error(f"{run} has {key}={value}, which would {asks[_option(key)]}\n{_CURE} Or set that key yourself.")
     return config
 
 

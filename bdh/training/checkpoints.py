@@ -1,14 +1,16 @@
 """Checkpoints, in `checkpoints/<step>/`. This is the only module that knows Orbax.
 
-A checkpoint has two flat trees: `variables`, which is all that using a model needs, and `training`
-(optimizer, carry, counters). Its notes hold the format version, a checksum of every array, and the
-loop's `Progress`. One that was saved before its step's validation gains validated.json, the progress after that.
+A checkpoint has flat trees: `variables`, which is all that using a model needs; `training` (optimizer, carry,
+counters); and under `optimizer.ema` the `average`, which stands for the params. Its notes hold the format version, a
+checksum of every array, and the loop's `Progress`. One that was saved before its step's validation gains
+validated.json, the progress after that.
 """
 
 import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import re
 import uuid
@@ -86,7 +88,9 @@ def _flatten(tree: PyTree) -> dict[str, _Leaf]:
 
 
 def _items(state: TrainState) -> _Items:
-    return {"variables": _flatten(state.variables), "training": _flatten(state._replace(variables={}))}
+    trees = {"variables": state.variables, "training": state._replace(variables={}, average=None)}
+    trees |= {} if state.average is None else {"average": {"params": state.average}}
+    return {name: _flatten(tree) for name, tree in trees.items()}
 
 
 @jax.jit
@@ -160,19 +164,19 @@ def latest_progress(folder: epath.Path) -> Progress:
     return Progress(**_newest_whole(folder, saved_steps(folder), _notes)["progress"])
 
 
-def load_variables(folder: epath.Path, which: Which) -> tuple[Variables, int]:
-    """The variables of one checkpoint, as NumPy arrays, and its step."""
+def load_variables(folder: epath.Path, which: Which, raw: bool = False) -> tuple[Variables, int]:
+    """The variables of one checkpoint, as NumPy arrays, and its step. The params are averaged ones, unless `raw`."""
     check_path(folder)
     while True:
         steps = saved_steps(folder)
         try:
-            return _load_variables(folder, steps, which)
+            return _load_variables(folder, steps, which, raw)
         except Error:
             if saved_steps(folder) == steps:  # else a run that is still training has pruned what was being read
                 raise
 
 
-def _load_variables(folder: epath.Path, steps: list[int], which: Which) -> tuple[Variables, int]:
+def _load_variables(folder: epath.Path, steps: list[int], which: Which, raw: bool) -> tuple[Variables, int]:
     if which == "best":
         best = _newest_whole(folder, steps, _notes)["progress"]["best_step"]
         if best is None:
@@ -185,9 +189,18 @@ def _load_variables(folder: epath.Path, steps: list[int], which: Which) -> tuple
 
     def read(path: epath.Path) -> tuple[Variables, int]:
         notes, stored = _notes(path), ocp.metadata(path, "variables").metadata
-        wanted: dict[str, _Leaf] = {name: np.empty(leaf.shape, leaf.dtype) for name, leaf in stored.items()}
-        flat = _load_alone(path, {"variables": wanted})["variables"]
-        return traverse_util.unflatten_dict(flat, sep="|"), _verified({"variables": flat}, notes).step
+        if raw and "training" not in notes["checksums"]:
+            raise Error(
+                "raw weights are those of a run's own checkpoints; an exported or derived model has one set only"
+            )
+        wanted: _Items = {
+            item: {name: np.empty(stored[name].shape, stored[name].dtype) for name in names}
+            for item, names in notes["checksums"].items()
+            if item == "variables" or (item == "average" and not raw)
+        }
+        items = _load_alone(path, wanted)
+        flat = items["variables"] | items.get("average", {})
+        return traverse_util.unflatten_dict(flat, sep="|"), _verified(items, notes).step
 
     return _newest_whole(folder, steps, read)
 
@@ -219,6 +232,15 @@ def save_variables(folder: epath.Path, variables: Variables, step: int = 0) -> N
     response = _start_saving(folder, {"variables": _flatten(variables)}, Progress(step))
     with _reporting_failure(folder):
         response.result()
+
+
+def remove(folder: epath.Path, steps: list[int]) -> None:
+    """Disowns them, so that a kill never leaves half of one looking whole. A `Checkpointer` sweeps them away."""
+    for step in steps:
+        if is_remote(folder):
+            (folder / str(step) / _COMMITTED).unlink()
+        else:
+            (folder / str(step)).rename(folder / f"{step}.deleting")
 
 
 def fit_variables(stored: Variables, abstract: Variables, origin: str) -> Variables:
@@ -272,7 +294,8 @@ class Checkpointer:
             def rebuild(tree: T, item: str) -> T:
                 return jax.tree.unflatten(jax.tree.structure(tree), [items[item][name] for name in wanted[item]])
 
-            state = rebuild(template._replace(variables={}), "training")
+            state = rebuild(template._replace(variables={}, average=None), "training")
+            state = state._replace(average=rebuild(template.average, "average")) if "average" in items else state
             return state._replace(variables=rebuild(template.variables, "variables")), _verified(items, notes)
 
         state, progress = _newest_whole(self._folder, steps, read)
@@ -309,15 +332,8 @@ class Checkpointer:
                 self._prune(progress)
 
     def _prune(self, progress: Progress) -> None:
-        for step in saved_steps(self._folder)[: -self._keep_latest]:
-            if step not in (progress.best_step, *progress.kept) and not (
-                self._keep_every and step % self._keep_every == 0
-            ):
-                # Disowned first, so that a kill never leaves half of a checkpoint looking whole.
-                if is_remote(self._folder):
-                    (self._folder / str(step) / _COMMITTED).unlink()
-                else:
-                    (self._folder / str(step)).rename(self._folder / f"{step}.deleting")
+        older, kept = saved_steps(self._folder)[: -self._keep_latest], (progress.best_step, *progress.kept)
+        remove(self._folder, [step for step in older if step not in kept and step % (self._keep_every or math.inf)])
         self._sweep()
 
     def _sweep(self) -> list[int]:

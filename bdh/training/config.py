@@ -1,6 +1,7 @@
 """The options that every kind of run has."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Self
 
@@ -48,6 +49,9 @@ class TrainingConfig(Options):
         (), "The first and the last step to profile, into the run's profile/ folder.", POSITIVE, free=True
     )
 
+    def total_steps(self, examples: int) -> int:
+        return self.epochs * math.ceil(examples / self.batch_size) if self.epochs else self.max_iters
+
     def validate(self) -> None:
         if len(self.profile_steps) > 2 or sorted(self.profile_steps) != list(self.profile_steps):
             raise Error("training.profile_steps takes a first step and a last one, such as 10,15")
@@ -67,7 +71,9 @@ class RunConfig(Options):
     runtime: RuntimeConfig = table(RuntimeConfig, free=True)
     training: TrainingConfig = table(TrainingConfig)
     optimizer: OptimizerConfig = table(OptimizerConfig)
-    task: dict[str, object] = option({}, "Free-form options for a task of your own.")
+    task: dict[str, object] = option(
+        {}, "A task of your own: type is file.py:Name, and the other keys are its options."
+    )
 
     def product_dtype(self) -> jnp.dtype:
         """Of the model's products, on the present device."""

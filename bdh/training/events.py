@@ -32,6 +32,7 @@ class Item:
         epoch: the training epoch, from 1.
         index: this batch's number in its pass over the data, from 1 to `batches`.
         metrics: still on the device when emitted, numbers by the time a sink sees them.
+        part: its name, where the validation data have several.
     """
 
     split: str
@@ -40,6 +41,7 @@ class Item:
     index: int
     batches: int
     metrics: Mapping[str, Shaped[Array, ""] | float]
+    part: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class EpochEnd:
     split: str
     step: int
     epoch: int
+    parts: Mapping[str, float] = dataclasses.field(default_factory=dict)  # each one's weight
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Extent(NamedTuple):
     size: int  # as read: its characters, or 1 for an image
     trained: int
     capped: bool = False  # whether the file may go on beyond what was read
+    idle: bool = False  # whether nothing reads its beginning, as in a mixture's part of weight 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Lineage:
     def after(self, extents: Sequence[Extent], fingerprint: str) -> "Lineage":
         """Once the weights have trained with these files."""
         held_out = digest([each[1:4] for each in extents if each.trained < each.size]) if extents else fingerprint
-        own = ((each.key, (each.trained / each.size, each.trained)) for each in extents if each.trained)
+        read = (each for each in extents if each.trained and not each.idle)
+        own = ((each.key, (each.trained / each.size, each.trained)) for each in read)
         return dataclasses.replace(self.joined(own), fingerprint=fingerprint, held_out=held_out)
 
     def leaks(self, extents: Sequence[Extent]) -> list[str]:

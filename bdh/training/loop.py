@@ -34,24 +34,22 @@ DIVERGED_AFTER = 5  # non-finite steps in a row
 def validation_events(
     trainer: Trainer, variables: Variables, split: str, step: int, most: int | None
 ) -> Generator[Event, None, None]:
-    """One pass over the validation data, or over `most` batches of it."""
-    examples = trainer.task.valid_data()
-    if examples is None or not len(examples):
-        return
-    chosen = batches.valid_batches(
-        examples, trainer.config.training.batch_size, most, functools.partial(own_rows, trainer.mesh)
-    )
+    """One pass over each part of the validation data, or over `most` batches of it."""
+    parts, size = trainer.task._validation(), trainer.config.training.batch_size
     epoch = max(step - 1, 0) // trainer.steps_per_epoch + 1
     in_flight: collections.deque[Metrics] = collections.deque()
-    with batches.reading(chosen) as source:
-        for index, batch in enumerate(source):
-            metrics = trainer.validate(variables, batch, step, index)
-            in_flight.append(metrics)
-            if len(in_flight) >= trainer.config.runtime.tasks_max:
-                jax.block_until_ready(in_flight.popleft())
-            yield Item(split, step, epoch, index + 1, len(chosen), metrics)
+    for name, (examples, _) in parts.items():
+        chosen = batches.valid_batches(examples, size, most, functools.partial(own_rows, trainer.mesh))
+        with batches.reading(chosen) as source:
+            for index, batch in enumerate(source):
+                metrics = trainer.validate(variables, batch, step, index)
+                in_flight.append(metrics)
+                if len(in_flight) >= trainer.config.runtime.tasks_max:
+                    jax.block_until_ready(in_flight.popleft())
+                yield Item(split, step, epoch, index + 1, len(chosen), metrics, name)
     jax.block_until_ready(list(in_flight))
-    yield EpochEnd(split, step, epoch)
+    if parts:
+        yield EpochEnd(split, step, epoch, {name: part.weight for name, part in parts.items() if name})
 
 
 @dataclasses.dataclass
@@ -70,6 +68,7 @@ class Loop:
         self._options = self.trainer.config.training
         self._in_flight: collections.deque[list[Mapping[str, PyTree]]] = collections.deque()
         self._first_step = self.progress.step
+        self._fork = self.trainer.config.optimizer.lr_schedule.decay_start(self.trainer.total_steps) or 0
         self._saved_at, self._vote = time.monotonic(), hosts.Vote()
         self._saved_step, self._stopping, self._overdue = self.progress.step, False, False
 
@@ -119,10 +118,10 @@ class Loop:
             began = time.monotonic()
 
     def _steps_to_dispatch(self) -> int:
-        """A dispatch ends where a validation or a checkpoint is due, and where a profile starts or stops."""
+        """A dispatch ends where a validation or a checkpoint is due, where a decay begins, and where a profile does."""
         frequencies = (self._options.eval_frequency, self._options.checkpoint_frequency, self._options.keep_every)
         until = [frequency - self.progress.step % frequency for frequency in frequencies if frequency]
-        until += [edge - self.progress.step for edge in self.profiler.edges if edge > self.progress.step]
+        until += [edge - self.progress.step for edge in (*self.profiler.edges, self._fork) if edge > self.progress.step]
         return min([self.trainer.steps_per_dispatch, *until])
 
     def _dispatch(self, group: list[batches.Share]) -> None:
@@ -161,7 +160,9 @@ class Loop:
             return bool(frequency and progress.step % frequency == 0)
 
         progress.validating = self._done() or due(options.eval_frequency)
-        if due(options.checkpoint_frequency) or due(options.keep_every) or self._done():
+        if forks := progress.step == self._fork:  # a longer run will go on from here, with the best so far
+            progress.kept = [*progress.kept, *filter(None, (progress.step, progress.best_step))]
+        if due(options.checkpoint_frequency) or due(options.keep_every) or forks or self._done():
             self._save()
         self._settle()
 
@@ -183,7 +184,7 @@ class Loop:
 
     def _validation(self, most: int | None) -> Iterator[Event]:
         with contextlib.closing(
-            validation_events(self.trainer, self.state.variables, "valid", self.progress.step, most)
+            validation_events(self.trainer, self.state.averaged, "valid", self.progress.step, most)
         ) as events:
             for event in events:
                 self._ask_hosts()
@@ -194,10 +195,9 @@ class Loop:
         self._await_steps()
         self.stopwatch.pause()
         progress, most = self.progress, self._options.eval_batches
-        examples = self.trainer.task.valid_data()
-        available = 0 if examples is None else len(examples)
-        count = min(available, most * self._options.batch_size) if most else available
-        if count == available:
+        sizes = [len(part.examples) for part in self.trainer.task._validation().values()]
+        count = sum(min(size, most * self._options.batch_size) if most else size for size in sizes)
+        if count == sum(sizes):
             judged = self._judged(self._report(self._validation(None)), count)
         else:  # judged before it is reported, since that may end the run
             held, scratch = list(self._validation(most)), Processor()
@@ -220,7 +220,7 @@ class Loop:
         if not trainer.task._has_artifacts(final):
             return
         # A user's task gets NumPy arrays, which it may keep after the next step has taken the device's buffers.
-        alone, variables = not trainer.mesh.is_multi_process, {**trainer.frozen, **self.state.variables}
+        alone, variables = not trainer.mesh.is_multi_process, {**trainer.frozen, **self.state.averaged}
         on_device = trainer.task._draws_on_device and alone
         variables = jax.device_put(variables, trainer.mesh.local_devices[0]) if on_device else hosts.fetch(variables)
         if hosts.is_leader():

@@ -1,27 +1,35 @@
-"""The optax chain: clip, then AdamW or Muon, on a schedule."""
+"""The optax chain: clip, then the optimizer, on a schedule."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Literal
+from typing import Any
 
 import jax
 import optax
 from jaxtyping import PyTree
 from optax.contrib import MuonDimensionNumbers
 
-from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Options, Unused, build, in_effect, option, table
+from bdh.config import FRACTION, NON_NEGATIVE, POSITIVE, Code, Options, Unused, build, code, in_effect, option, table
 from bdh.config.layers import report_unused
 from bdh.config.options import Table
 from bdh.errors import Error
+from bdh.training import named_optimizers
 from bdh.training.schedules import ScheduleConfig, schedule
 from bdh.training.zclip import zclip
+
+_BY_ROLE = ("adamw", "muon")
+_ADAMW = ("weight_decay", "b1", "b2", "eps")
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Options):
     prefix = "optimizer."
 
-    type: Literal["adamw", "muon"] = option("adamw", "Muon takes the neuron matrices and leaves the rest to AdamW.")
+    type: Code = option(
+        "adamw", "adamw; muon, which leaves all but the matrices to AdamW; or any other optimizer of optax."
+    )
+    options: dict[str, object] = option({}, "Keywords for that optimizer, beside learning_rate.")
     learning_rate: float = option(
         1e-3, "The rate that the schedule starts from.", POSITIVE, overrules="lr_schedule.initial_lr"
     )
@@ -32,13 +40,34 @@ class OptimizerConfig(Options):
     grad_clip_norm: float | None = option(None, "Clips the global norm.", POSITIVE, overrules="grad_clip_value")
     grad_clip_value: float | None = option(None, "Clips each element.", POSITIVE, overrules="grad_clip_norm")
     zclip: bool = option(False, "Clips spikes in the norm adaptively, before any fixed clip.")
+    ema: float | None = option(
+        None, "Keeps a moving average of the weights with this decay, which is then the model.", FRACTION
+    )
     lr_schedule: ScheduleConfig = table(ScheduleConfig)
 
+    def __post_init__(self) -> None:
+        if isinstance(self.type, str) and ":" not in self.type:
+            object.__setattr__(self, "type", self.type.lower())
+        super().__post_init__()
+
     def unused(self) -> Iterator[Unused]:
+        if self.type not in _BY_ROLE:
+            yield " ".join(_ADAMW), f"optimizer.type={code.name_of(self.type)} takes only optimizer.options"
+        for name in _ADAMW if self.type == "adamw" else _ADAMW[:1]:
+            if name in self.options:
+                yield name, f"optimizer.options.{name} is set"
+        if self.lr_schedule.ignores("learning_rate"):
+            yield "learning_rate lr_schedule.initial_lr", f"{code.name_of(self.lr_schedule.type)} does not take it"
         if self.lr_schedule.initial_lr:
             yield "learning_rate", "optimizer.lr_schedule.initial_lr gives the rate"
 
     def validate(self) -> None:
+        if "learning_rate" in self.options:
+            raise Error("optimizer.options.learning_rate would hide the schedule; set optimizer.learning_rate")
+        function, name = named_optimizers.factory(self.type), f"optimizer.type={code.name_of(self.type)}"
+        code.with_options(
+            function, {"learning_rate": 0}, {"learning_rate": 0, **self.options}, name, "optimizer.options"
+        )
         if self.grad_clip_norm is not None and self.grad_clip_value is not None:
             raise Error("optimizer.grad_clip_norm and optimizer.grad_clip_value are mutually exclusive")
 
@@ -71,7 +100,7 @@ def make_schedule(config: Table, total_steps: int, model_size: int | None = None
 def make_optimizer(
     config: Table, total_steps: int, model_size: int | None = None, *, labels: PyTree = None
 ) -> optax.GradientTransformation:
-    """A run's optimizer, for a loop of your own: clipping, then AdamW or Muon, on the schedule.
+    """A run's optimizer, for a loop of your own: clipping, then `optimizer.type`, on the schedule.
 
     Args:
         config: a config's `optimizer` table, or a dict of its keys.
@@ -103,30 +132,31 @@ def _labels_by_shape(params: PyTree) -> PyTree:
 
 def chain(
     config: OptimizerConfig, rate: optax.Schedule, labels: Callable[[PyTree], PyTree]
-) -> optax.GradientTransformation:
-    def adamw(weight_decay: float) -> optax.GradientTransformation:
-        return optax.adamw(rate, config.b1, config.b2, config.eps, weight_decay=weight_decay)
-
-    matrix = adamw(config.weight_decay)
-    if config.type == "muon":
-        matrix = optax.contrib.muon(
-            rate,
-            weight_decay=config.weight_decay,
-            consistent_rms=0.2,
-            muon_weight_dimension_numbers=lambda params: jax.tree.map(_matrix_axes, params),
-        )
-    groups: dict[Hashable, optax.GradientTransformation] = {
-        "matrix": matrix,
-        "default": adamw(config.weight_decay),
-        "no_decay": adamw(0.0),
-        "frozen": optax.set_to_zero(),
-    }
+) -> optax.GradientTransformationExtraArgs:
+    if config.type in _BY_ROLE:
+        descend = optax.partition(_by_role(config, rate), labels)
+    else:
+        descend = named_optimizers.named(config.type, rate, config.options, labels)
     return optax.named_chain(
         ("zclip", zclip() if config.zclip else optax.identity()),
         ("norm", optax.clip_by_global_norm(config.grad_clip_norm) if config.grad_clip_norm else optax.identity()),
         ("value", optax.clip(config.grad_clip_value) if config.grad_clip_value else optax.identity()),
-        ("descend", optax.partition(groups, labels)),
+        ("descend", descend),
     )
+
+
+def _by_role(config: OptimizerConfig, rate: optax.Schedule) -> dict[Hashable, optax.GradientTransformation]:
+    options: dict[str, Any] = {"weight_decay": config.weight_decay, **config.options}
+    own = options if config.type == "adamw" else {"weight_decay": options["weight_decay"]}
+    adamw = functools.partial(optax.adamw, rate, **{"b1": config.b1, "b2": config.b2, "eps": config.eps, **own})
+    axes = functools.partial(jax.tree.map, _matrix_axes)
+    muon = functools.partial(optax.contrib.muon, rate, consistent_rms=0.2, muon_weight_dimension_numbers=axes)
+    return {
+        "matrix": muon(**options) if config.type == "muon" else adamw(),
+        "default": adamw(),
+        "no_decay": adamw(weight_decay=0.0),
+        "frozen": optax.set_to_zero(),
+    }
 
 
 def _matrix_axes(leaf: jax.Array) -> MuonDimensionNumbers:

@@ -41,11 +41,7 @@ class Processor:
             case Item():
                 self._item(event)
             case EpochEnd():
-                sums = self.sums.pop(event.split, {})
-                count = sums.pop("count", 0)
-                means = {name: total / count for name, total in sums.items()} or {"loss": math.nan}
-                split = "train_epoch" if event.split == "train" else event.split
-                self._record(event.step, split, event.epoch, means)
+                self._end_of_pass(event)
             case Artifacts():
                 for name, value in event.contents.items():
                     for sink in self.sinks:
@@ -55,22 +51,42 @@ class Processor:
                     for sink in reversed(self.sinks):
                         everyone.callback(sink.on_end, event)
 
+    def _means(self, name: str) -> dict[str, float]:
+        sums = self.sums.pop(name, {})
+        count = sums.pop("count", 0)
+        return {name: total / count for name, total in sums.items()} or {"loss": math.nan}
+
+    def _end_of_pass(self, event: EpochEnd) -> None:
+        """The parts' metrics are given by name, and averaged by weight."""
+        split = "train_epoch" if event.split == "train" else event.split
+        if not event.parts:
+            return self._record(event.step, split, event.epoch, self._reported(self._means(event.split)))
+        parts = {part: self._means(event.split + part) for part in event.parts}
+        counted = [(parts[part], weight / sum(event.parts.values())) for part, weight in event.parts.items() if weight]
+        shared = [name for name in counted[0][0] if all(name in means for means, _ in counted)]
+        reported = self._reported({name: sum(means[name] * share for means, share in counted) for name in shared})
+        for part, means in parts.items():
+            reported |= {f"{part}/{name}": value for name, value in self._reported(means).items()}
+        self._record(event.step, split, event.epoch, reported)
+
     def _item(self, event: Item) -> None:
         metrics = {name: value.item() for name, value in jax.device_get(dict(event.metrics)).items()}
         means = {name: value for name, value in metrics.items() if name not in _COUNTERS}
         if event.index == 1:
-            self.sums.pop(event.split, None)
+            self.sums.pop(event.split + event.part, None)
         if metrics["count"] > 0 and not metrics.get("streak"):  # a skipped step adds nothing to its epoch
-            sums = self.sums.setdefault(event.split, {})
+            sums = self.sums.setdefault(event.split + event.part, {})
             for name, value in {**means, "count": 1.0}.items():
                 sums[name] = sums.get(name, 0.0) + value * metrics["count"]
         for sink in self.sinks:
             sink.on_item(dataclasses.replace(event, metrics=metrics))
         if event.split == "train" and event.step % self.log_frequency == 0:
-            self._record(event.step, "train", event.epoch, means, skipped=metrics.get("skipped", 0))
+            self._record(event.step, "train", event.epoch, self._reported(means), skipped=metrics.get("skipped", 0))
 
-    def _record(self, step: int, split: str, epoch: int, means: Mapping[str, float], **counters: int) -> None:
-        reported = {"loss": means["loss"], **self.summarize(means)}
+    def _reported(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {"loss": means["loss"], **self.summarize(means)}
+
+    def _record(self, step: int, split: str, epoch: int, reported: Mapping[str, float], **counters: int) -> None:
         finite = {name: float(value) if math.isfinite(value) else None for name, value in reported.items()}
         self.latest[split] = record = {"step": step, "split": split, "epoch": epoch, **finite, **counters}
         for sink in self.sinks:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from etils import epath
 from jaxtyping import PyTree
 
@@ -16,7 +16,7 @@ from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.runtime import hosts
 from bdh.runtime.mesh import describe_mesh
-from bdh.training import checkpoints, provenance
+from bdh.training import checkpoints, lengths, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
 from bdh.training.config import RunConfig, TrainingConfig
 from bdh.training.events import End, Record, Sink, Start
@@ -27,7 +27,6 @@ from bdh.training.loggers.files import ArtifactSink, JsonLinesSink, TensorBoardS
 from bdh.training.loggers.plots import CurvesSink
 from bdh.training.loop import Loop, validation_events
 from bdh.training.loss_scaling import LossScale
-from bdh.training.optimizer import make_schedule
 from bdh.training.processors import BackgroundProcessor, Guarded, Processor
 from bdh.training.profiling import Profiler
 from bdh.training.run_folder import Identity, RunFolder
@@ -46,7 +45,7 @@ class Run:
 
     Attributes:
         workdir: the run folder.
-        state: the final `step`, `variables`, `params`, `optimizer` state and `carry`.
+        state: the final `step`, `variables`, `params`, `optimizer` state and `carry`, and any `average` of the params.
         history: the lines of metrics.jsonl.
     """
 
@@ -90,23 +89,21 @@ def train(
     home = folder or RunFolder(hosts.on_leader(lambda: str(RunFolder.fresh(config.kind).path)))
     with contextlib.ExitStack() as claim, trainer.sizing.explaining_memory():
 
-        def admit() -> None:
+        def admit() -> int | None:
             claim.enter_context(home.claimed())
             home.check(stated)
             home.check_identity(identity, stated)
-            _notice_stretch(trainer, home)
             home.set_aside()
+            return lengths.lengthen(trainer, home)
 
         def prepare() -> None:
-            before = home.identity().total_steps if home.has_checkpoint() else trainer.total_steps
-            grown = {"lengthened_from": before if before != trainer.total_steps else None}
             home.describe(stated, identity, files)
             home.rewind(progress.step, progress.validating)
             if progress.step < trainer.total_steps:
                 device = f"{describe_mesh(trainer.mesh)}, {config.product_dtype()}"
                 home.note_start(provenance.describe(progress.step, device, trainer.parameter_count) | facts | grown)
 
-        hosts.on_leader(admit)
+        grown = {"lengthened_from": hosts.on_leader(admit)}
         checkpointer = Checkpointer(home.checkpoints, options.keep_checkpoints, options.keep_every)
         state, progress = _resumed(trainer, checkpointer) or (_first_state(trainer, inherited), Progress())
         progress.kept = sorted({*progress.kept, *hosts.on_leader(lambda: _kept_before(home, options))})
@@ -199,16 +196,8 @@ def _first_state(trainer: Trainer, inherited: Variables | None) -> TrainState:
     variables = jax.tree.map(
         lambda fresh, old: fresh if old is None else jax.device_put(old, fresh.sharding), state.variables, inherited
     )
-    return state._replace(variables=variables)
-
-
-def _notice_stretch(trainer: Trainer, folder: RunFolder) -> None:
-    if not folder.has_checkpoint() or (before := folder.identity().total_steps) == trainer.total_steps:
-        return
-    earlier = make_schedule(trainer.config.optimizer, before, trainer.task.width)
-    steps = np.linspace(0, trainer.total_steps, 50).astype(np.int32)
-    if not np.array_equal(earlier(steps), trainer.rate(steps)):
-        logger.warning("The run grows from %d to %d steps, which stretches the schedule", before, trainer.total_steps)
+    average = None if state.average is None else jax.tree.map(jnp.copy, variables["params"])
+    return state._replace(variables=variables, average=average)
 
 
 def evaluate(trainer: Trainer, variables: Variables, step: int, edits: PyTree = None) -> Record:

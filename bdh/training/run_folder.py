@@ -15,7 +15,8 @@ from pathlib import Path
 from etils import epath
 
 from bdh.config import build, in_effect, to_dict
-from bdh.config.layers import Layer, binding_differences, flatten, nest
+from bdh.config.code import Inert
+from bdh.config.layers import Layer, binding_differences, nest
 from bdh.errors import Error, first_line, import_extra
 from bdh.migration import first_lineage, migrate, migrate_identity
 from bdh.runtime.buckets import entries
@@ -34,9 +35,9 @@ PathLike = str | os.PathLike[str]
 CUSTOM = "custom"  # the task of a run that was given one
 IMPORTED = "imported"  # stands for the data of a run whose weights were trained elsewhere
 
-_RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
-_RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json", FILE}
-WRITTEN = {*_RESULTS, "run.json", "checkpoints", "wandb", ".lock"}
+RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
+RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json", FILE}
+WRITTEN = {*RESULTS, "run.json", "checkpoints", "wandb", ".lock"}
 LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
@@ -49,6 +50,7 @@ class Identity:
     total_steps: int
     format_version: int = checkpoints.FORMAT_VERSION
     subclass: str = ""  # the name of the user's subclass of the language task
+    named_task: bool = False  # whether `task.type` names code
 
 
 class RunFolder:
@@ -96,8 +98,14 @@ class RunFolder:
             raise Error(f"{self.path / 'run.json'} is damaged: {error}") from error
 
     def stored_config(self) -> Layer:
-        self.identity()
-        return migrate(nest(self._json("config.json")))
+        identity, config = self.identity(), migrate(nest(self._json("config.json")))
+        if (
+            isinstance(task := config.get("task"), dict)
+            and isinstance(task.get("type"), str)
+            and not identity.named_task
+        ):
+            task["type"] = Inert(task["type"])
+        return config
 
     def class_names(self) -> list[str]:
         """Empty where a run has stored none."""
@@ -145,7 +153,7 @@ class RunFolder:
         if changes := stored_code.changes(self.path, stored, config):
             raise self._refusal("; ".join(changes))
         # The parts are the same, so the present ones stand in for the stored ones, which must not run.
-        parts = {key: flatten(to_dict(config))[key] for key in stored_code.named(stored)}
+        parts = {key: config.at(key) for key in stored_code.named(stored)}
         differences = binding_differences(in_effect(build(type(config), nest({**stored, **parts}))), in_effect(config))
         changes = [
             f"{key} was {old!r}, is {new!r}" for key, (old, new) in differences.items() if key not in LENGTH_KEYS
@@ -177,7 +185,7 @@ class RunFolder:
         if resumable:
             identity, trust = self.identity(), bool(stored_code.named(self.stored_config()))
             command = f"bdh train --workdir={place}{' --trust_code' * trust}"
-            if identity.task == CUSTOM or identity.subclass:
+            if (identity.task == CUSTOM or identity.subclass) and not identity.named_task:
                 command = f"bdh.train(workdir={str(self.path)!r}, task=your_task{', trust_code=True' * trust})"
             lines.append(f"To resume it with its own config: {command}")
         lines.append(f"To start from its weights, use another --workdir with --config.training.init_from={place}")
@@ -231,9 +239,7 @@ class RunFolder:
             return
         earlier = next(path for number in itertools.count(1) if not (path := self.path / f"earlier-{number}").exists())
         with writing(earlier):
-            found = [
-                each for each in entries(self.path) if each.name in _RESULTS or each.name.startswith("events.out.")
-            ]
+            found = [each for each in entries(self.path) if each.name in RESULTS or each.name.startswith("events.out.")]
             earlier.mkdir()
             for entry in sorted(found, key=lambda entry: entry == self.metrics):  # which goes last, in case of a kill
                 entry.rename(earlier / entry.name)

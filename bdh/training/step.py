@@ -31,6 +31,12 @@ class TrainState(NamedTuple):
     skipped: Int[Array, ""]  # steps dropped for a non-finite loss or gradient
     streak: Int[Array, ""]  # how many of those came last in a row
     loss_scale: LossScale | None = None  # in float16
+    average: PyTree = None  # of the params, under `optimizer.ema`
+
+    @property
+    def averaged(self) -> Variables:
+        """The variables that are measured and used."""
+        return self.variables if self.average is None else {**self.variables, "params": self.average}
 
     @property
     def params(self) -> PyTree:
@@ -57,7 +63,12 @@ def _key(seed: Array, stream: int, index: Array | int = 0) -> Array:
 
 
 def initial_state(
-    task: Task, tx: optax.GradientTransformation, batch_size: int, seed: Array, scale_loss: bool = False
+    task: Task,
+    tx: optax.GradientTransformation,
+    batch_size: int,
+    seed: Array,
+    scale_loss: bool = False,
+    ema: bool = False,
 ) -> TrainState:
     variables = dict(task.init(_key(seed, _INIT)))
     if "params" not in variables:
@@ -71,6 +82,7 @@ def initial_state(
         skipped=zero,
         streak=zero,
         loss_scale=LossScale.initial() if scale_loss else None,
+        average=variables["params"] if ema else None,
     )
 
 
@@ -150,15 +162,16 @@ def train_step(
     seed: Array,
     *,
     task: Task,
-    tx: optax.GradientTransformation,
+    tx: optax.GradientTransformationExtraArgs,
     rate: optax.Schedule,
     split: Split,
     freeze: Sequence[str] = (),
+    ema: float | None = None,
 ) -> tuple[TrainState, Metrics]:
     """Consumes a batch. Anything non-finite leaves weights and optimizer as they were, and resets the carry."""
     key = _key(seed, _TRAIN, state.step)
     grads, metrics, carry, others = _gradients(task, state, frozen, batch, key, split, freeze)
-    updates, optimizer = tx.update(grads, state.optimizer, state.params)
+    updates, optimizer = tx.update(grads, state.optimizer, state.params, value=metrics["loss"])
     variables = {**others, "params": optax.apply_updates(state.params, updates)}
 
     grad_norm = optax.tree.norm(grads)
@@ -173,6 +186,9 @@ def train_step(
         overflowed = forward_good & ~jnp.isfinite(grad_norm) & loss_scale.can_shrink
         metrics["loss_scale"], loss_scale = loss_scale.factor, loss_scale.adjusted(overflowed)
     variables, optimizer = optax.tree.where(good, (variables, optimizer), (dict(state.variables), state.optimizer))
+    if ema:  # not optax.incremental_update, whose rounding would move a frozen weight
+        moved = optax.tree.add_scale(state.average, 1 - ema, optax.tree.sub(variables["params"], state.average))
+        state = state._replace(average=optax.tree.where(good, moved, state.average))
     carry = optax.tree.where(good | overflowed, carry, first_carry)
     skipped, streak = state.skipped + ~good, jnp.where(good, 0, jnp.where(overflowed, 1, state.streak + 1))
     metrics |= {

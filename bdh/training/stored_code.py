@@ -1,50 +1,48 @@
 """The user's own parts in a run folder: `code/<option>/` keeps the file of each, which runs only when trusted."""
 
-import dataclasses
-import functools
 import json
 from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
 from etils import epath
 
-from bdh.config import Options, code
+from bdh.config import Options, code, to_dict
 from bdh.config.capture import capture
 from bdh.config.code import Reference
 from bdh.config.layers import Layer, flatten, nest
-from bdh.config.options import code_keys
 from bdh.errors import Error
 from bdh.runtime.buckets import entries
 from bdh.runtime.cache import digest
 
 T = TypeVar("T", bound=Options)
 
-# The options that may name code
-KEYS = ("model.type", "model.block", "model.memory", "model.activation", "vision.block", "vision.activation")
+# The options that may name code, each with its folder under code/. A model has no need of those that train it.
+OF_TRAINING = {"optimizer.type": "optimizer", "optimizer.lr_schedule.type": "lr_schedule", "task.type": "task"}
+_OF_MODELS = ("model.type", "model.block", "model.memory", "model.activation", "vision.block", "vision.activation")
+_FOLDERS = {key: key.partition(".")[2] for key in _OF_MODELS} | OF_TRAINING
 
 
 def _own_parts(config: Options) -> dict[str, code.Code]:
-    values = {key: functools.reduce(getattr, key.split("."), config) for key in code_keys(type(config))}
-    return {key: value for key, value in values.items() if callable(code.value_of(value))}  # type: ignore[arg-type, misc]
+    values = {key: config.at(key) for key in _FOLDERS if hasattr(config, key.partition(".")[0])}
+    return {key: value for key, value in values.items() if callable(code.value_of(value))}
 
 
 def _place(key: str, text: str) -> str:
     """Where the copy lies within the run folder."""
     place, _ = code.split(text)
     name = PureWindowsPath(place).name  # which takes either slash
-    return f"code/{key.rpartition('.')[2]}/{name if code.names_file(text) else f'{name}.py'}"
+    return f"code/{_FOLDERS[key]}/{name if code.names_file(text) else f'{name}.py'}"
 
 
 def with_references(config: T) -> T:
     """The config with each part of the user's as a name that JSON can hold, and a file that defines it."""
     for key, given in _own_parts(config).items():
-        table, name = key.split(".")
-        options = dataclasses.replace(getattr(config, table), **{name: capture(given, key)})
+        config = config.replaced(key, capture(given, key))
+    for key, value in flatten(to_dict(config)).items():
         try:
-            json.dumps(getattr(options, f"{name}_options", None))
+            json.dumps(value)
         except TypeError as error:
-            raise Error(f"{key}_options must hold what config.json can: {error}") from error
-        config = dataclasses.replace(config, **{table: options})  # type: ignore[type-var]
+            raise Error(f"{key} must hold what config.json can: {error}") from error
     return config
 
 
@@ -68,7 +66,14 @@ def digest_of(folder: epath.Path) -> str | None:
 def named(values: Layer) -> dict[str, str]:
     """The options of a stored config that name code."""
     flat = flatten(nest(values))
-    return {key: flat[key] for key in KEYS if isinstance(flat.get(key), str) and ":" in flat[key]}
+    texts = {key: flat[key] for key in _FOLDERS if isinstance(flat.get(key), str)}
+    return {key: text for key, text in texts.items() if ":" in text and not isinstance(text, code.Inert)}
+
+
+def without_training(config: Layer, keep_task: bool = False) -> Layer:
+    """A stored config without the tables that name code for training."""
+    tables = {key.partition(".")[0] for key in named(config) if key in OF_TRAINING} - ({"task"} if keep_task else set())
+    return {name: table for name, table in config.items() if name not in tables}
 
 
 def is_gone(text: str) -> bool:
@@ -104,7 +109,7 @@ def changes(folder: epath.Path, stored: Layer, config: Options) -> list[str]:
     for key, text in named(stored).items():
         part, content = now.get(key), _copy(folder, key, text)
         if not isinstance(part, Reference) or code.split(part)[1] != code.split(text)[1]:
-            found.append(f"{key} was {text!r}, is {functools.reduce(getattr, key.split('.'), config)!r}")
+            found.append(f"{key} was {text!r}, is {config.at(key)!r}")
         elif content is None or part.content is None:
             if part != text or part.content is not None:
                 found.append(

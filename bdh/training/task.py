@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import grain
 import jax
@@ -97,6 +98,13 @@ def changing(variables: Variables, context: Context) -> list[str]:
     return ["losses", *(name for name in variables if name not in _FIXED)] if context.train else []
 
 
+class Part(NamedTuple):
+    """Of the validation data."""
+
+    examples: grain.MapDataset
+    weight: float = 1.0
+
+
 class Task(abc.ABC):
     """Something to train. Define `init`, `loss` and `train_data`; the rest has defaults.
 
@@ -164,11 +172,12 @@ class Task(abc.ABC):
             One epoch of single examples. The loop shuffles and batches them.
         """
 
-    def valid_data(self) -> grain.MapDataset | None:
+    def valid_data(self) -> grain.MapDataset | Mapping[str, grain.MapDataset] | None:
         """What to validate on.
 
         Returns:
-            Held-out examples, each of which a full validation sees once; or None.
+            Held-out examples, each of which a full validation sees once; or None. Several sets by name are each
+            logged as `NAME/loss`, and `loss` is the mean of those.
         """
         return None
 
@@ -275,9 +284,14 @@ class Task(abc.ABC):
         """The files that it reads."""
         return ()
 
+    def _validation(self) -> dict[str, Part]:
+        """The sets that have examples. A single one has no name."""
+        data = self.valid_data()
+        return {name: Part(each) for name, each in (data if isinstance(data, Mapping) else {"": data}).items() if each}
+
     def _held_out(self) -> tuple[str, int, str]:
         """What validates, how much of it, and in what unit."""
-        return "valid_data", len(self.valid_data() or ()), "examples"
+        return "valid_data", sum(len(part.examples) for part in self._validation().values()), "examples"
 
     def _check_before_training(self) -> None:  # noqa: B027
         """Refuses a new run whose results could not be right."""

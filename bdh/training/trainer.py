@@ -53,7 +53,7 @@ class Trainer:
         self.task, self.config = task, config
         self.seed = np.uint32(config.seed)  # an argument, so that all seeds share compiled programs
         self.steps_per_epoch = math.ceil(examples / training.batch_size)
-        self.total_steps = training.epochs * self.steps_per_epoch if training.epochs else training.max_iters
+        self.total_steps = training.total_steps(examples)
         if self.total_steps > MOST_STEPS:
             raise Error(f"training.epochs gives {self.total_steps:,} steps, and the limit is {MOST_STEPS:,}")
 
@@ -61,7 +61,7 @@ class Trainer:
         self._stored_names = stored_names
         self._tx = optimizer.chain(config.optimizer, self.rate, self._labels)
         self._one_step = functools.partial(
-            step.train_step, task=task, tx=self._tx, rate=self.rate, freeze=training.freeze
+            step.train_step, task=task, tx=self._tx, rate=self.rate, freeze=training.freeze, ema=config.optimizer.ema
         )
 
         initial = self._initializer(training.batch_size)
@@ -92,11 +92,12 @@ class Trainer:
         self.steps_per_dispatch = config.runtime.steps_per_dispatch or self._automatic_steps()
 
     def _initializer(self, rows: int) -> jax.stages.Wrapped:
-        scaled = self.config.product_dtype() == "float16"
-        return jax.jit(functools.partial(step.initial_state, self.task, self._tx, rows, scale_loss=scaled))
+        scaled, ema = self.config.product_dtype() == "float16", bool(self.config.optimizer.ema)
+        return jax.jit(functools.partial(step.initial_state, self.task, self._tx, rows, scale_loss=scaled, ema=ema))
 
     def _sharding(self, path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
-        spec = self.task.partition(optimizer.path_names(path), leaf.shape)
+        first, *rest = optimizer.path_names(path)
+        spec = self.task.partition(("variables", "params", *rest) if first == "average" else (first, *rest), leaf.shape)
         fits = all(size % self.mesh.shape.get(axis, 1) == 0 for size, axis in zip(leaf.shape, spec, strict=False))
         return NamedSharding(self.mesh, spec if fits else PartitionSpec())
 

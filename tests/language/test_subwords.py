@@ -49,7 +49,7 @@ def test_nothing_is_learned_from_the_validation_text():
 
 
 def test_a_large_corpus_is_sampled_throughout(monkeypatch):
-    monkeypatch.setattr(subwords, "_SAMPLE", 500)
+    monkeypatch.setattr(subwords, "SAMPLE", 500)
     tokenizer = prepared(write("a.txt", " wyvern\n" * 20_000 + " dragon\n" * 20_000), tokenizer=SUBWORDS).tokenizer
     assert len(tokenizer.encode(" wyvern dragon")) == 2
 
@@ -68,3 +68,8 @@ def test_a_run_keeps_its_vocabulary(monkeypatch):
     monkeypatch.delattr(subwords, "learn")
     assert bdh.train(tiny({**changes, "training.max_iters": 3}), "run").state.step == 3
     assert len(bdh.load("run").score(" dragons hatch from").losses) == 2
+
+
+def test_a_small_corpus_is_learned_from_whole():
+    tokenizer = prepared(type="text", text="A title\n" + " wyvern\n" * 100, tokenizer=SUBWORDS).tokenizer
+    assert len(tokenizer.encode(" wyvern")) == 1

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, option, table
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, build, in_effect, option, same_option, table
+from bdh.config.options import as_mapping
 from bdh.config.values import Name
 from bdh.errors import Error
 from bdh.language.tokenizers import TokenizerConfig
@@ -37,6 +38,7 @@ class DatasetConfig(Options):
         "tiny_chat",
         "webscale_rl",
         "poetry_foundation",
+        "mixture",
         "recall",
         "selective_copy",
         "induction",
@@ -102,6 +104,12 @@ class DatasetConfig(Options):
         None, "Blanks before the first query; by default queries are scattered.", NON_NEGATIVE, only=("recall",)
     )
     copied: int = option(8, "Symbols to copy.", POSITIVE, only=("selective_copy",))
+    parts: dict[str, object] = option(
+        {},
+        "By name: a data set's table, with its share of the tokens as weight.",
+        only=("mixture",),
+        each=lambda: PartConfig,
+    )
     tokenizer: TokenizerConfig = table(TokenizerConfig)
     lineage: Lineage = dataclasses.field(default_factory=Lineage, compare=False)  # of the weights that it meets
     whole: bool = False  # whether it was given to be scored, so that all of it validates
@@ -112,11 +120,35 @@ class DatasetConfig(Options):
 
     @property
     def has_answers(self) -> bool:
-        return self.answers_only or bool(self.answer_field or self.chat_field)
+        own = self.answers_only or bool(self.answer_field or self.chat_field)
+        return own or any(part.has_answers for part in self.each_part().values())
 
     @property
     def marks_ends(self) -> bool:
-        return self.end_token or bool(self.answer_field or self.chat_field)
+        own = self.end_token or bool(self.answer_field or self.chat_field)
+        return own or any(part.marks_ends for part in self.each_part().values())
+
+    def each_part(self) -> dict[str, "PartConfig"]:
+        """In the order of their names, each with what all share."""
+        parts = {}
+        for name, own in sorted(self.parts.items()):
+            if not re.fullmatch(r"\w[\w-]*", name):
+                raise Error(f"dataset.parts: {name!r} must be made of letters, digits, _ and -")
+            try:
+                if own is not None:
+                    parts[name] = self._part(own)
+            except Error as error:
+                raise Error(f"dataset.parts.{name}: {error}") from error
+        return parts
+
+    def _part(self, own: object) -> "PartConfig":
+        part = in_effect(build(PartConfig, own))
+        stated = (as_mapping(own) or {}).get("tokenizer", {})
+        if any(value != getattr(self.tokenizer, key) for key, value in stated.items()):
+            raise Error("all parts have one tokenizer, which dataset.tokenizer sets")
+        return dataclasses.replace(
+            part, tokenizer=self.tokenizer, cache_dir=part.cache_dir or self.cache_dir, lineage=self.lineage
+        )
 
     def unused(self) -> Iterator[Unused]:
         if self.is_synthetic:
@@ -135,6 +167,8 @@ class DatasetConfig(Options):
                     f"dataset.{key} has {escape[0]} as a backslash and a letter. For a line break or a tab, "
                     "quote the value as $'…' in the shell, or write it in a config file"
                 )
+        if self.type == "mixture" and not any(part.weight for part in self.each_part().values()):
+            raise Error("dataset.type=mixture needs a part with a weight above 0, as in dataset.parts.NAME.weight=1")
         if not self.pairs:
             raise Error("dataset.pairs needs at least one number")
         required = {"files": "path", "parallel": "path", "text": "text", "hugging_face": "repo_id"}.get(self.type)
@@ -155,3 +189,11 @@ class DatasetConfig(Options):
                 "".encode(codecs.lookup(self.encoding).name)
             except LookupError:
                 raise Error(f"dataset.encoding {self.encoding!r} is unknown; try utf-8, latin-1 or raw") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class PartConfig(DatasetConfig):
+    """One of a mixture's `parts`."""
+
+    type: Literal[*_TEXTS] = same_option(DatasetConfig, "type", default="files")  # type: ignore[valid-type]
+    weight: float = option(1.0, "Its share of the tokens, beside the other parts' weights.", NON_NEGATIVE)

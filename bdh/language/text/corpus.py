@@ -2,9 +2,10 @@
 
 import bisect
 import dataclasses
+import itertools
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,21 @@ class Corpus:
     valid: UInt[np.ndarray, " valid"]
     starts: Int[np.ndarray, " documents"]  # sorted offsets, counted from the start of `train`
     tokenizer: Tokenizer
-    fingerprint: str  # of the tokens, the split and the vocabulary
+    content: Sequence[str | int]  # a hash of the tokens, and where they are split
     answers: Int[np.ndarray, "answers 2"] = dataclasses.field(default_factory=lambda: np.zeros((0, 2), int))  # spans
     extents: Sequence[Extent] = ()
     whole: bool = False  # whether all of it validates
 
+    @property
+    def fingerprint(self) -> str:
+        return digest([*self.content, self.tokenizer.to_json()])
+
+    @property
+    def sizes(self) -> str:
+        return f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
+
     def __str__(self) -> str:
-        sizes = f"{len(self.train):,} training and {len(self.valid):,} validation tokens"
-        return f"{sizes}, with a vocabulary of {self.tokenizer.vocab_size:,}"
+        return f"{self.sizes}, with a vocabulary of {self.tokenizer.vocab_size:,}"
 
     @property
     def held_out(self) -> str:
@@ -67,13 +75,32 @@ def prepare(config: DatasetConfig, inherited: Tokenizer | None = None, grow: boo
     pinned, source = None if inherited else vocabulary_path(config), sources.locate(config)
     known, attempt = inherited or make_tokenizer(config.tokenizer, pinned), 0
     while True:
-        corpus, folder = _tokenized(source, known or _learn_subwords(source, attempt), grow, attempt)
+        corpus, folder = _tokenized(source, known or _learn_subwords([(source, 1.0)], attempt), grow, attempt)
         if config.lineage.rules == 1 or not (fewer := copies.apart(source, corpus.extents) or _apart(source, folder)):
             break
         source, attempt = fewer, attempt + 1
     if pinned and not pinned.exists():
         write_atomically(pinned, corpus.tokenizer.to_json())
     return corpus
+
+
+def prepare_parts(config: DatasetConfig, inherited: Tokenizer | None = None, grow: bool = True) -> dict[str, Corpus]:
+    """A mixture's corpora, with one tokenizer. Characters join it part by part, and subwords are learned by weight."""
+    parts, pinned, corpora = config.each_part(), None if inherited else vocabulary_path(config), {}
+    tokenizer = inherited or make_tokenizer(config.tokenizer, pinned)
+    for name, part in parts.items():
+        try:
+            tokenizer = tokenizer or _learn_subwords(
+                [(sources.locate(p), p.weight) for p in parts.values() if p.weight]
+            )
+            corpora[name] = prepare(part, tokenizer, grow)
+        except Error as error:
+            raise Error(f"dataset.parts{f'.{name}' if tokenizer else ''}: {error}") from error
+        tokenizer = corpora[name].tokenizer
+    assert tokenizer is not None
+    if pinned and not pinned.exists():
+        write_atomically(pinned, tokenizer.to_json())
+    return {name: dataclasses.replace(corpus, tokenizer=tokenizer) for name, corpus in corpora.items()}
 
 
 def _apart(source: sources.Source, folder: Path) -> sources.Source | None:
@@ -118,6 +145,7 @@ def _tokenized(source: sources.Source, tokenizer: Tokenizer, grow: bool, attempt
 def _cache_names(source: sources.Source, *settings: Json) -> tuple[Path, str]:
     """The family and the version of what is made from this source with these settings."""
     reading = {**to_dict(source.config), "tokenizer": None, "cache_dir": None, "train_split_ratio": None}
+    reading.pop("weight", None)
     reading |= {"rules": source.config.lineage.rules, "skipped": len(source.skipped)}
     family = cache_folder(source.config.cache_dir) / "tokens" / digest([_VERSION, reading, source.train[:1], *settings])
     try:
@@ -126,18 +154,34 @@ def _cache_names(source: sources.Source, *settings: Json) -> tuple[Path, str]:
         raise Error(f"{error.filename} cannot be read: {error.strerror}") from error
 
 
-def _learn_subwords(source: sources.Source, attempt: int) -> Tokenizer:
+def _learn_subwords(weighted: Sequence[tuple[sources.Source, float]], attempt: int = 0) -> Tokenizer:
     """From the training text alone, which without validation files is the first share of the characters."""
-    config = source.config
-    share, vocab_size = 1 if source.validation else config.train_split_ratio, config.tokenizer.vocab_size
-    family, version = _cache_names(source, "subword", share, vocab_size, attempt)
+    first, vocab_size = weighted[0][0], weighted[0][0].config.tokenizer.vocab_size
+    shares = [1 if source.validation else source.config.train_split_ratio for source, _ in weighted]
+    families, versions = zip(*(_cache_names(source) for source, _ in weighted), strict=True)
+    weights = np.array([weight for _, weight in weighted])
+    family, version = (
+        _cache_names(first, digest(families), shares, weights.tolist(), vocab_size, attempt)[0],
+        digest(versions),
+    )
     with cache_entry(family, version, ["vocab.json"]) as draft:
         if draft is not None:
             logger.info("Learning %d subwords", vocab_size)
-            size = int(share * sum(len(text) for text, _ in writing.pieces(source, source.train)))
-            texts = (text for text, _ in writing.pieces(source, source.train))
-            (draft / "vocab.json").write_text(subwords.learn(texts, size, vocab_size, parallel.tags(config)).to_json())
+            tags = list(dict.fromkeys(tag for source, _ in weighted for tag in parallel.tags(source.config)))
+            sizes = [
+                int(share * sum(map(len, _texts(source)))) for (source, _), share in zip(weighted, shares, strict=True)
+            ]
+            budgets = min(sum(sizes), subwords.SAMPLE) * weights / weights.sum()
+            samples = (
+                subwords.sample(_texts(source), size, budget, tags)
+                for (source, _), size, budget in zip(weighted, sizes, budgets, strict=True)
+            )
+            (draft / "vocab.json").write_text(subwords.learn(itertools.chain(*samples), vocab_size, tags).to_json())
     return read_tokenizer(family / version / "vocab.json")
+
+
+def _texts(source: sources.Source) -> Iterator[str]:
+    return (text for text, _ in writing.pieces(source, source.train))
 
 
 def _first_byte(tokens: np.ndarray, marks: list[list[int]], ratio: float) -> int:
@@ -164,15 +208,16 @@ def _open(folder: Path, source: sources.Source, tokenizer: Tokenizer, by_charact
     for files, share in zip(notes["files"], (ratio, 0), strict=False):
         place, capped = int(sum(files[-1][1:]) * share), config.max_records is not None
         extents += [Extent(next(names), key, n, min(max(place - start, 0), n), capped) for key, start, n in files]
-    fingerprint = digest([notes["content"], cut, tokenizer.to_json()])
-    return Corpus(tokens[:cut], tokens[cut:], starts, tokenizer, fingerprint, answers, extents, config.whole)
+    return Corpus(
+        tokens[:cut], tokens[cut:], starts, tokenizer, (notes["content"], cut), answers, extents, config.whole
+    )
 
 
 def build_vocabulary(config: DatasetConfig) -> tuple[Path, Tokenizer]:
     """Writes the vocabulary to `vocab_path`, or else under `cache_dir`, and never over another one."""
     if config.is_synthetic:
         raise Error(f"dataset.type={config.type} has its own symbols, and no vocabulary to build")
-    tokenizer = prepare(config).tokenizer
+    tokenizer = next(iter(prepare_parts(config).values() if config.parts else [prepare(config)])).tokenizer
     text = tokenizer.to_json()
     path = vocabulary_path(config) or cache_folder(config.cache_dir) / "vocab.json"
     if path.exists() and read_tokenizer(path).to_json() != text:

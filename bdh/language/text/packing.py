@@ -37,6 +37,7 @@ class PackedDocuments:
         self._length = self._valid_length if corpus.whole else length
         self._train = self._spans(valid_edges if corpus.whole else edges, self._length, "training")
         self._valid = self._spans(valid_edges, self._valid_length, "validation")
+        self.tokens_a_row = float(np.diff(self._train).mean())
         scored = int(np.diff(corpus.answers[corpus.answers[:, 0] >= cut]).sum())
         self.extents, self.held_out = corpus.extents, (corpus.held_out, scored, "answer tokens")
 

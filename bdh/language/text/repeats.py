@@ -35,7 +35,7 @@ class Tally:
 
 def recurring(splits: Sequence[Tally]) -> Int[np.ndarray, "records 3"]:
     """For each record that has a twin: its number, that of the first of its kind, and its end in all of the text."""
-    hashes, ends, before = [], [], 0
+    hashes, ends, before = list[np.ndarray](), list[np.ndarray](), 0
     for tally in splits:
         own, file, end = np.asarray(tally.records).reshape(-1, 3).T
         starts = before + np.cumsum([0, *tally.sizes])

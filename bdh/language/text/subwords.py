@@ -9,27 +9,28 @@ import sentencepiece
 from bdh.errors import Error, first_line
 from bdh.language.tokenizers import SubwordTokenizer
 
-_SAMPLE = 20_000_000  # characters to learn from, at most
+SAMPLE = 20_000_000  # characters to learn from, at most
 _LINE = re.compile(r"[^\n]{1,1000}")  # SentencePiece passes over longer ones
 
 
-def _sample(texts: Iterable[str], size: int, reserved: Sequence[str]) -> Iterator[str]:
-    """Lines from all over the first `size` characters."""
+def sample(texts: Iterable[str], size: int, budget: float, tags: Sequence[str]) -> Iterator[str]:
+    """Lines of about `budget` characters, from all over the first `size`."""
     seen = taken = 0
-    cuts = re.compile("|".join(map(re.escape, reserved)))
+    cuts = re.compile("|".join(map(re.escape, ["\n", *tags])))
     for text in texts:
-        for line in _LINE.findall(cuts.sub("\n", text[: size - seen])):
-            if taken * size <= seen * _SAMPLE:
+        for match in _LINE.finditer(cuts.sub("\n", text[: size - seen])):
+            passed, line = match.start(), match[0]
+            if budget >= size or taken * size <= (seen + passed) * budget:
                 taken += len(line)
                 yield line
         if (seen := seen + len(text)) >= size:
             return
 
 
-def learn(texts: Iterable[str], size: int, vocab_size: int, tags: Sequence[str] = ()) -> SubwordTokenizer:
-    """Byte-pair encoding of the first `size` characters. A line break and each of the `tags` is a token."""
+def learn(sampled: Iterable[str], vocab_size: int, tags: Sequence[str] = ()) -> SubwordTokenizer:
+    """Byte-pair encoding of these lines. A line break and each of the `tags` is a token."""
     model, reserved = io.BytesIO(), ["\n", *tags]
-    lines = list(_sample(texts, size, reserved))
+    lines = list(sampled)
     if not lines:
         raise Error("the dataset holds no text to learn subwords from")
     try:

@@ -25,6 +25,7 @@ class TextWindows:
         if len(corpus.valid) < 2:
             raise Error("the corpus is too short to validate on; give more text or lower dataset.train_split_ratio")
         self._corpus, self._length, self._carried = corpus, length, carried
+        self.tokens_a_row = length
         self.tokenizer, self.fingerprint, self.summary = corpus.tokenizer, corpus.fingerprint, str(corpus)
         self.extents, self.held_out = corpus.extents, (corpus.held_out, len(corpus.valid) - 1, "tokens")
 

@@ -26,6 +26,12 @@ def _number(value: float | None) -> str:
     return "null" if value is None else str(value) if isinstance(value, int) else f"{value:.5g}"
 
 
+def _is_shown(name: str, record: Record) -> bool:
+    """Of a part of the validation data, only the loss."""
+    part, _, metric = name.partition("/")
+    return name != "split" and (f"{part}/loss" not in record or metric == "loss")
+
+
 def _console(stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
@@ -82,7 +88,8 @@ class ProgressSink(Sink):
 
     def on_record(self, record: Record) -> None:
         if record["split"] == "valid":
-            values = "  ".join(f"{name} {_number(value)}" for name, value in record.items() if name not in _LABELS)
+            shown = (name for name in record if name not in _LABELS and _is_shown(name, record))
+            values = "  ".join(f"{name} {_number(record[name])}" for name in shown)
             self._say(f"step {record['step']}  valid  {values}")
         elif record["split"] == "train" and self._bar.disable:
             self._say(self._status)
@@ -115,7 +122,7 @@ class SummarySink(Sink):
             return
         columns = {split: self._latest[split] for split in ("train", "valid") if split in self._latest}
         table = Table("", *columns, box=rich.box.SIMPLE_HEAD)
-        for name in dict.fromkeys(name for record in columns.values() for name in record if name != "split"):
+        for name in dict.fromkeys(name for record in columns.values() for name in record if _is_shown(name, record)):
             table.add_row(name, *(_number(record[name]) if name in record else "" for record in columns.values()))
         console = _console(stderr=False)
         console.print(table)

@@ -1,12 +1,13 @@
 """curves.png: the loss and the other metrics against the step."""
 
 import collections
+import functools
 import io
 import math
 import re
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
@@ -29,8 +30,17 @@ def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(width, height), layout="constrained")
+    figure.savefig = functools.partial(_save, figure)  # type: ignore[method-assign]
     figure._repr_png_ = lambda: _png(figure)  # type: ignore[attr-defined]
     return figure
+
+
+def _save(figure: "Figure", *arguments: Any, **options: Any) -> None:
+    """With TrueType fonts. Publishers refuse matplotlib's usual Type 3."""
+    import matplotlib
+
+    with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+        type(figure).savefig(figure, *arguments, **options)
 
 
 def _png(figure: "Figure") -> bytes:
@@ -55,7 +65,9 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
         ['loss', 'grad norm']
     """
     records = [record for record in history if record["split"] in _SPLITS]
-    drawn = dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)])
+    logged = dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)])
+    parts = [name.removesuffix("/loss") for name in logged if name.endswith("/loss")]
+    drawn = [name for name in logged if name.partition("/")[0] not in parts or name.endswith("/loss")]
     names = list(dict.fromkeys(f"{match[1]}_k" if (match := _SERIES.fullmatch(name)) else name for name in drawn))
     columns = min(len(names), _COLUMNS)
     rows = math.ceil(len(names) / columns)
