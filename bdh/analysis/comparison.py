@@ -232,6 +232,8 @@ class Comparison:
                 hidden |= {name} if empty or (ending == "seeds" and format == "latex") else set()
             elif name in ("seeds", "parameters", *self._costs):
                 every[name] = Column(name, "count")
+                constant = len({row[name] for row in self.rows}) == 1
+                hidden |= {name} if format == "latex" and constant and name in ("tokens", "examples") else set()
         for name in self._chosen.keys() - every.keys():
             [nearest] = difflib.get_close_matches(name, every, 1, cutoff=0)
             raise Error(f"there is no column {name}; did you mean {nearest}? There are {', '.join(every)}")
