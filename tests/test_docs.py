@@ -58,7 +58,7 @@ def test_the_tutorial_goes_from_a_variant_to_a_table(capsys):
         capsys.readouterr()
         assert main([*command.split(), *["-c", "tiny.json"] * command.startswith("sweep")]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if r"$\pm$" in line]
-    assert [row.split()[0] for row in rows] == ["None", "mine.py:Gated"]
+    assert [row.split()[0] for row in rows] == ["--", "mine.py:Gated"]
     assert Path("curves.png").exists()
 
 

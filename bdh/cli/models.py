@@ -107,6 +107,23 @@ def look(flags: argparse.Namespace) -> None:
     print(looking.draw_gaze(flags.workdir, photo, flags.output, flags.glimpses, flags.step, trusted))
 
 
+@command(
+    "solve PUZZLE…",
+    *_MODEL,
+    _RAW,
+    flag("rounds", "how long it thinks; the last of training.eval_rounds by default", type=int),
+    flag("output", "also draw the first puzzle's beliefs, round by round, as a .gif", metavar="FILE"),
+)
+def solve(flags: argparse.Namespace) -> None:
+    """Answer a Sudoku or a maze, or a file of them, and say which answers obey the rules."""
+    from bdh.runs import loading, solving
+
+    _start_runtime(flags)
+    model = loading.load(flags.workdir, flags.step, raw=flags.raw, trust_code=flags.trust_code)
+    for line in solving.verdicts(model, flags.words[1:], flags.rounds, flags.output):
+        print(line)
+
+
 @command("merge RUN_A RUN_B", _NEW, TRUST, _STEP)
 def merge(flags: argparse.Namespace) -> None:
     """Make a run with the neurons of two others."""

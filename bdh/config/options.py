@@ -96,10 +96,10 @@ class Options:
         in_effect(self).validate()
 
     def at(self, key: str) -> Any:
-        """The value of a dotted key; None if a free-form table lacks it."""
+        """The value of a dotted key; None if there is no such key."""
         name, _, rest = key.partition(".")
-        inner = getattr(self, name)
-        return inner if not rest else inner.get(rest) if isinstance(inner, dict) else inner.at(rest)
+        inner = getattr(self, name, None)
+        return inner if inner is None or not rest else inner.get(rest) if isinstance(inner, dict) else inner.at(rest)
 
     def replaced(self, key: str, value: object) -> Self:
         return _replaced(self, key, value)

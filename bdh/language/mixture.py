@@ -19,10 +19,7 @@ from bdh.training.lineage import Lineage
 
 
 class Mixture:
-    """Attributes:
-    corpora: each part's.
-    shares: of the tokens that train, for each part.
-    """
+    """The rows of all parts. `shares` has each one's of the tokens that train."""
 
     def __init__(
         self, config: DatasetConfig, length: int, carried: bool, tokenizer: Tokenizer | None, grow: bool

@@ -138,9 +138,9 @@ class NextTokenTask(Task):
     def valid_data(self) -> grain.MapDataset | Mapping[str, grain.MapDataset]:
         return self.data.validation(self.config.training.batch_size)
 
-    def _validation(self) -> dict[str, Part]:
+    def _validation_parts(self) -> dict[str, Part]:
         shares = self.data.shares if isinstance(self.data, Mixture) else {}
-        return {name: Part(part.examples, shares.get(name, 1)) for name, part in super()._validation().items()}
+        return {name: Part(part.examples, shares.get(name, 1)) for name, part in super()._validation_parts().items()}
 
     def initial_carry(self, rows: int) -> PyTree:
         return self.model.initial_state(rows) if self.config.training.carry_state else None

@@ -16,12 +16,12 @@ from bdh.errors import Error
 from bdh.language.config import LanguageConfig
 from bdh.language.synthetic import Synthetic
 from bdh.language.text.corpus import prepare
-from bdh.language.text.encodings import open_text
 from bdh.language.trained import LanguageModel
 from bdh.runs import configs, exchange, loading, origins, privacy
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import kind_named, with_dataset
 from bdh.runtime.cache import cache_folder
+from bdh.runtime.encodings import open_text
 from bdh.runtime.files import write_atomically
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import IMPORTED, PathLike, RunFolder

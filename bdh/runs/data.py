@@ -13,6 +13,8 @@ from bdh.language.mixture import Mixture
 from bdh.language.synthetic import Synthetic
 from bdh.language.text import corpus
 from bdh.language.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer, read_tokenizer
+from bdh.reasoning.config import ReasoningConfig
+from bdh.reasoning.data import Example, PuzzleData
 from bdh.runs import origins, own_tasks
 from bdh.runtime.listing import some
 from bdh.training.config import RunConfig
@@ -101,10 +103,25 @@ def _image_facts(config: VisionConfig) -> Iterator[tuple[str, str]]:
         yield "example", f"{splits['train'].item(index)}, {width} × {height} {names[splits['train'].labels[index]]}"
 
 
+def _puzzle_facts(config: ReasoningConfig) -> Iterator[tuple[str, str]]:
+    data = PuzzleData(origins.for_training(config)[0].dataset)
+    yield "train", f"{len(data.epoch()):,} puzzles" if config.dataset.path else "puzzles that are made afresh"
+    yield "valid", "{1:,} {2}, of {0}".format(*data.held_out)
+    yield from (("example", _puzzle_line(config, example)) for example in data.epoch()[:_EXAMPLES])
+
+
+def _puzzle_line(config: ReasoningConfig, example: Example) -> str:
+    rules = config.dataset.rules
+    text = "".join(rules.signs[cell] for cell in example["puzzle"])
+    return f"{text},{rules.spell(text, example['solution'])}"
+
+
 def summary(config: RunConfig) -> str:
     """What is left out is named in warnings."""
     if own_tasks.is_custom(config := own_tasks.settled(config)):
         facts = _own_facts(config)
+    elif isinstance(config, ReasoningConfig):
+        facts = _puzzle_facts(config)
     else:
         facts = _image_facts(config) if isinstance(config, VisionConfig) else _text_facts(config)  # type: ignore[arg-type]
     return "\n".join(f"{name:<12}{text}" for name, text in facts)
@@ -124,7 +141,7 @@ def _spelled(tokenizer: Tokenizer, ids: np.ndarray) -> Iterator[bytes]:
 
 
 def whole_split(config: RunConfig, split: str) -> Iterator[bytes]:
-    """The exact text, or a line for each image: its path, a tab and its class."""
+    """The exact text; or a line for each image, with its path and class; or for each puzzle, with its solution."""
     split = {"val": "valid", "validation": "valid", "training": "train"}.get(split.lower(), split.lower())
     if split not in _SPLITS:
         raise Error(f"--show must be train or valid, not {split!r}")
@@ -134,6 +151,13 @@ def whole_split(config: RunConfig, split: str) -> Iterator[bytes]:
         names, splits = _images(config)
         for index, label in enumerate(splits[split].labels):
             yield f"{splits[split].item(index)}\t{names[label]}\n".encode(errors="surrogateescape")
+        return
+    if isinstance(config, ReasoningConfig):
+        if split == "train" and not config.dataset.path:
+            raise Error("puzzles are made afresh without end; --show=valid prints those that stay")
+        data = PuzzleData(origins.for_training(config)[0].dataset)
+        examples = data.epoch() if split == "train" else data.validation()
+        yield from (f"{_puzzle_line(config, example)}\n".encode() for example in examples)
         return
     assert isinstance(config, LanguageConfig)
     if not config.dataset.is_synthetic:

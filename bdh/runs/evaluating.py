@@ -13,6 +13,7 @@ from bdh.config.options import walk
 from bdh.errors import Error
 from bdh.language.task import NextTokenTask
 from bdh.layer.edits import Edit, with_edit
+from bdh.reasoning.task import ReasoningTask
 from bdh.runs import configs, loading, origins, own_tasks, privacy
 from bdh.runs.exports import open_model
 from bdh.runs.kinds import kind_named, rows_for, with_dataset
@@ -30,6 +31,7 @@ from bdh.vision.task import VisionTask
 
 _GIVEN = {"dataset.path", "dataset.text", "dataset.validation_files", "dataset.val_dir"}  # scored whole
 _NO_OTHER_DATA = ("dataset.cache_dir", "dataset.max_cache_gb")
+_Ours = NextTokenTask | ReasoningTask | VisionTask
 _CURE = "name a file or folder to score, as in bdh evaluate --workdir=DIR test.txt"
 
 
@@ -49,6 +51,8 @@ def _layer_for(stored: dict[str, Any], stated: dict[str, Any], data: PathLike | 
 def _files_at(path: str | None, stored: dict[str, Any], as_argument: bool) -> dict[str, Any]:
     """Without a `path`, the files are those of `dataset.validation_files`."""
     dataset, vision = stored["dataset"], stored["kind"] == "vision"
+    if stored["kind"] == "reasoning":
+        return {"path": path, "validation_files": []}
     takes_path = next(f.rules.only for key, f, _ in walk(kind_named(stored["kind"]).schema) if key == "dataset.path")
     # An argument is plain files, unless the run reads them in pairs. A key may also say where a named set lies.
     keeps_type = dataset["type"] in (
@@ -62,12 +66,14 @@ def _files_at(path: str | None, stored: dict[str, Any], as_argument: bool) -> di
     return layer
 
 
-def _task(config: Any, folder: RunFolder, **view: Any) -> NextTokenTask | VisionTask:
+def _task(config: Any, folder: RunFolder, **view: Any) -> _Ours:
     if config.kind == "language":
         config = with_dataset(config, **view)
         if own_tasks.named(config):
             return own_tasks.language_task(config, folder, grow=False)
         return NextTokenTask(config, rows_for(config, folder, grow=False))
+    if config.kind == "reasoning":
+        return ReasoningTask(with_dataset(config, **view))
     classes = tuple(folder.class_names())
     task = kind_named(config.kind).make_task(with_dataset(config, classes=classes, **view), folder)
     assert isinstance(task, VisionTask)
@@ -80,9 +86,7 @@ def _task(config: Any, folder: RunFolder, **view: Any) -> NextTokenTask | Vision
     return task
 
 
-def _on_its_split(
-    config: Any, folder: RunFolder, lineage: Lineage, stated: Collection[str]
-) -> NextTokenTask | VisionTask:
+def _on_its_split(config: Any, folder: RunFolder, lineage: Lineage, stated: Collection[str]) -> _Ours:
     """The run's own validation split, or that of the data set that the config now names."""
     stored = folder.stored_config()
     if privacy.withholds_data(to_dict(config)):
@@ -104,8 +108,8 @@ def _on_its_split(
     return task
 
 
-def _on_all(config: Any, folder: RunFolder, lineage: Lineage, include_trained: bool) -> NextTokenTask | VisionTask:
-    """Images that the model trained on are left out. Of the very text that it trained with, its own split is taken."""
+def _on_all(config: Any, folder: RunFolder, lineage: Lineage, include_trained: bool) -> _Ours:
+    """Trained images and puzzles are left out. Of the very text that it trained with, its own split is taken."""
     whole = config
     if config.kind == "language":  # with no training text, there is nothing to carry a state through
         whole = dataclasses.replace(config, training=dataclasses.replace(config.training, carry_state=False))
@@ -197,7 +201,7 @@ def evaluate(
             task = _on_its_split(config, folder, lineage, stated)
         if (leaks := lineage.leaks(task._extents())) and not include_trained:
             raise Error(f"the model has trained on {some(leaks)}; give other data, or --include_trained to score them")
-        trainer = Trainer(task, task.config if isinstance(task, NextTokenTask | VisionTask) else config, devices)
+        trainer = Trainer(task, task.config if isinstance(task, _Ours) else config, devices)
         fitted = checkpoints.fit_variables(variables, trainer.abstract_state.variables, folder.path)
         if len(jax.tree.leaves(fitted)) != len(jax.tree.leaves(trainer.abstract_state.variables)):
             raise Error(f"{folder.path} lacks weights that this config needs; evaluate it with its own model options")

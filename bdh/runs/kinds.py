@@ -11,6 +11,10 @@ from bdh.language.data import Rows, open_rows
 from bdh.language.task import NextTokenTask
 from bdh.language.tokenizers import read_tokenizer
 from bdh.language.trained import LanguageModel
+from bdh.reasoning.config import ReasoningConfig
+from bdh.reasoning.data import PuzzleData
+from bdh.reasoning.task import ReasoningTask
+from bdh.reasoning.trained import ReasoningModel
 from bdh.training.config import RunConfig
 from bdh.training.run_folder import RunFolder
 from bdh.training.task import Task, Variables
@@ -72,10 +76,23 @@ def _open_vision(config: VisionConfig, folder: RunFolder, variables: Variables, 
     return kind(config, variables, step, folder.class_names())
 
 
+def _open_reasoning(config: ReasoningConfig, folder: RunFolder, variables: Variables, step: int) -> ReasoningModel:
+    return ReasoningModel(config, variables, step)
+
+
 KINDS = {
     "language": Kind(LanguageConfig, "", ("base.py",), "model", _language_task, rows_for, _open_language),
     "vision": Kind(
         VisionConfig, "vision", ("vision/base.py", "vision/classify.py"), "vision", _vision_task, _images, _open_vision
+    ),
+    "reasoning": Kind(
+        ReasoningConfig,
+        "",
+        ("sudoku.py",),
+        "model",
+        lambda config, _: ReasoningTask(config),
+        lambda config, _: PuzzleData(config.dataset),
+        _open_reasoning,
     ),
 }
 

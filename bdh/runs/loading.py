@@ -49,7 +49,8 @@ def load(workdir: PathLike, step: Which = "latest", *, raw: bool = False, trust_
 
     Returns:
         For a language run, a model with `generate`, `stream`, `read` and `score`; for a vision run, one with
-        `embed`. Both have the Flax `model`, its `variables` and the `step`. A task of your own gives the last two.
+        `embed`; for a reasoning run, one with `solve`. All have the Flax `model`, its `variables` and the `step`.
+        A task of your own gives the last two.
 
     Example:
         >>> lm = load("run", step="best")
@@ -84,7 +85,7 @@ def _open(folder: RunFolder, which: Which, sources: Sequence[Any], trust_code: b
 def origin_of(model: Any) -> tuple[Origin, Variables]:
     """Where a loaded model is from, and all of its run's variables as the model now has them."""
     if not isinstance(origin := getattr(model, "_origin", None), Origin):
-        raise Error(f"this needs a language or vision model from bdh.load, not a {type(model).__name__}")
+        raise Error(f"this needs a language, vision or reasoning model from bdh.load, not a {type(model).__name__}")
     variables = model.variables
     if origin.heads is not None:
         variables = {

@@ -15,9 +15,11 @@ from bdh.language.text.corpus import Corpus, vocabulary_path
 from bdh.language.text.windows import TextWindows
 from bdh.language.tokenizers import make_tokenizer, read_tokenizer
 from bdh.layer import chips
+from bdh.reasoning.config import ReasoningConfig
+from bdh.reasoning.task import ReasoningTask
 from bdh.runs import own_tasks
 from bdh.runs.exports import open_model
-from bdh.runs.kinds import kind_named
+from bdh.runs.kinds import kind_named, with_dataset
 from bdh.runtime import process
 from bdh.runtime.config import MeshConfig
 from bdh.runtime.mesh import describe_mesh
@@ -88,6 +90,10 @@ def stand_in_task(config: RunConfig) -> Task:
         text = np.zeros(config.training.block_size + 1, np.int32)
         corpus = Corpus(text, text, np.zeros(1, int), known, ())
         return NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
+    if isinstance(config, ReasoningConfig):
+        made = config.dataset.type == "sudoku" or not config.dataset.path  # only a file of mazes decides a shape
+        few = with_dataset(config, path=None, validation_files=(), validation_size=1)
+        return ReasoningTask(few if made else config)
     assert isinstance(config, VisionConfig)
     make_task, data = kind_named(config.kind).make_task, config.dataset
     if config.mode.teacher.type == "features" or config.mode.own_resolution:  # then the images decide the shapes

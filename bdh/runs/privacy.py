@@ -29,7 +29,7 @@ def _without_data(dataset: Layer) -> Layer:
     public = {key: _public(f"dataset.{key}", value) for key, value in values.items()}
     if (kind := values.get("type", "files")) == "parallel":
         public["path"] += ".{language}"
-    elif kind not in ("files", "image_folder"):  # a named set can be fetched
+    elif kind not in ("files", "image_folder", "sudoku", "maze"):  # a named set can be fetched
         public["path"] = None
     parts = {f"parts.{name}": _without_data(part) for name, part in dataset.get("parts", {}).items() if part}
     public["validation_files"] = []

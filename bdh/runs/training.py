@@ -16,6 +16,7 @@ from bdh.config.layers import binding_differences
 from bdh.errors import Error
 from bdh.isolation import root_logger_kept
 from bdh.language.task import NextTokenTask
+from bdh.reasoning.task import ReasoningTask
 from bdh.runs import configs, origins, own_tasks, results, trust
 from bdh.runs.kinds import kind_named, rows_for
 from bdh.runs.warm_start import inherited_variables
@@ -99,8 +100,8 @@ def train_as_stated(
             task, lineage = task or own_tasks.make(options), None
         else:
             task, lineage = _with_data(task, stated, folder)
-        if isinstance(task, NextTokenTask | VisionTask):
-            logger.info("Data: %s", task.data.summary if isinstance(task, NextTokenTask) else task.data_summary)
+        if isinstance(task, NextTokenTask | ReasoningTask | VisionTask):
+            logger.info("Data: %s", task.data_summary if isinstance(task, VisionTask) else task.data.summary)
         with root_logger_kept():
             stored_names = checkpoints.training_names(folder.checkpoints) if folder and custom else ()
         trainer = Trainer(task, options, devices, stored_names=stored_names)

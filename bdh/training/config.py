@@ -64,9 +64,9 @@ class TrainingConfig(Options):
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Options):
-    """Language and vision add their tables to these."""
+    """Each kind of run adds its tables to these."""
 
-    kind: str = option("", "language or vision. Without it, a vision or mode table means vision.")
+    kind: str = option("", "language, vision or reasoning. Without it, a vision or mode table means vision.")
     seed: int = option(0, "Decides weights, batches and dropout.", Check(lambda x: 0 <= x < 2**31, "in [0, 2^31)"))
     runtime: RuntimeConfig = table(RuntimeConfig, free=True)
     training: TrainingConfig = table(TrainingConfig)

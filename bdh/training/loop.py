@@ -35,7 +35,7 @@ def validation_events(
     trainer: Trainer, variables: Variables, split: str, step: int, most: int | None
 ) -> Generator[Event, None, None]:
     """One pass over each part of the validation data, or over `most` batches of it."""
-    parts, size = trainer.task._validation(), trainer.config.training.batch_size
+    parts, size = trainer.task._validation_parts(), trainer.config.training.batch_size
     epoch = max(step - 1, 0) // trainer.steps_per_epoch + 1
     in_flight: collections.deque[Metrics] = collections.deque()
     for name, (examples, _) in parts.items():
@@ -195,7 +195,7 @@ class Loop:
         self._await_steps()
         self.stopwatch.pause()
         progress, most = self.progress, self._options.eval_batches
-        sizes = [len(part.examples) for part in self.trainer.task._validation().values()]
+        sizes = [len(part.examples) for part in self.trainer.task._validation_parts().values()]
         count = sum(min(size, most * self._options.batch_size) if most else size for size in sizes)
         if count == sum(sizes):
             judged = self._judged(self._report(self._validation(None)), count)

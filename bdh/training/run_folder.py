@@ -45,7 +45,7 @@ LENGTH_KEYS = ("training.max_iters", "training.epochs")
 class Identity:
     """What run.json holds."""
 
-    task: str  # "language", "vision" or CUSTOM
+    task: str  # the config's kind, or CUSTOM
     data: str  # the task's fingerprint
     total_steps: int
     format_version: int = checkpoints.FORMAT_VERSION

@@ -23,7 +23,7 @@ _FOLDERS = {key: key.partition(".")[2] for key in _OF_MODELS} | OF_TRAINING
 
 
 def _own_parts(config: Options) -> dict[str, code.Code]:
-    values = {key: config.at(key) for key in _FOLDERS if hasattr(config, key.partition(".")[0])}
+    values = {key: config.at(key) for key in _FOLDERS}
     return {key: value for key, value in values.items() if callable(code.value_of(value))}
 
 

@@ -284,14 +284,14 @@ class Task(abc.ABC):
         """The files that it reads."""
         return ()
 
-    def _validation(self) -> dict[str, Part]:
+    def _validation_parts(self) -> dict[str, Part]:
         """The sets that have examples. A single one has no name."""
         data = self.valid_data()
         return {name: Part(each) for name, each in (data if isinstance(data, Mapping) else {"": data}).items() if each}
 
     def _held_out(self) -> tuple[str, int, str]:
         """What validates, how much of it, and in what unit."""
-        return "valid_data", sum(len(part.examples) for part in self._validation().values()), "examples"
+        return "valid_data", sum(len(part.examples) for part in self._validation_parts().values()), "examples"
 
     def _check_before_training(self) -> None:  # noqa: B027
         """Refuses a new run whose results could not be right."""

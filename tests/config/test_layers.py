@@ -13,7 +13,8 @@ from bdh.runs.configs import compose
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_loads_by_name_and_survives_json(name):
     config = bdh.load_config(name)
-    assert config.kind == ("vision" if name.startswith("vision/") else "language")
+    reasons = name.startswith(("sudoku", "maze"))
+    assert config.kind == ("vision" if name.startswith("vision/") else "reasoning" if reasons else "language")
     Path("stored.json").write_text(json.dumps(config.to_dict()))
     assert bdh.load_config("stored.json").to_dict() == config.to_dict()
 

@@ -42,8 +42,8 @@ def values_of(kind):
 
 @functools.cache
 def settings_of(preset):
-    schema = KINDS["vision" if preset.startswith("vision/") else "language"].schema
-    own = [("model.memory", "tests.layer.rules:Decaying")] * (not preset.startswith("vision/"))
+    schema = KINDS[kind := configs.stated([preset]).kind].schema
+    own = [("model.memory", "tests.layer.rules:Decaying")] * (kind == "language")
     return own + [(key, value) for key, field, _ in walk(schema) for value in values_of(field.type)]
 
 

@@ -19,7 +19,7 @@ import xopen
 import bdh
 from bdh import logs
 from bdh.cli import main
-from bdh.language.text import encodings
+from bdh.runtime import encodings
 from tests.language.test_text import POEM, prepared, text_of, write
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bdh.errors import Error
-from bdh.language.text.encodings import COMPRESSED, open_bytes
 from bdh.language.text.sources import Source
+from bdh.runtime.encodings import COMPRESSED, open_bytes
 from bdh.runtime.listing import some
 from bdh.training.lineage import Extent
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from bdh.errors import Error
 from bdh.language.text import chats, token_files
 from bdh.language.text.config import DatasetConfig
-from bdh.language.text.encodings import BLOCK, COMPRESSED, Text, open_text
 from bdh.language.text.records import MAX_RECORD, read_rows
 from bdh.language.text.repeats import Tally
+from bdh.runtime.encodings import BLOCK, COMPRESSED, Text, open_text
 
 logger = logging.getLogger(__name__)
 

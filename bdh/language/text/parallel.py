@@ -9,9 +9,9 @@ from pathlib import Path
 from bdh.errors import Error
 from bdh.language.text.config import DatasetConfig
 from bdh.language.text.documents import ANSWER, FIRST, Piece
-from bdh.language.text.encodings import open_text
 from bdh.language.text.records import MAX_RECORD
 from bdh.language.text.repeats import Tally
+from bdh.runtime.encodings import open_text
 
 
 def _sentences(path: Path, encoding: str | None) -> Iterator[str]:

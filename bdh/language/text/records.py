@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bdh.errors import Error, first_line, import_extra
 from bdh.json_types import Json
-from bdh.language.text.encodings import Text, open_bytes, open_text
 from bdh.language.text.fields import ABSENT, beginnings, columns, find, look_up, no_such_field, records_in
+from bdh.runtime.encodings import Text, open_bytes, open_text
 
 MAX_RECORD = 32 << 20  # characters
 

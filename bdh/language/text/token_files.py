@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import UInt
 
 from bdh.errors import Error
-from bdh.language.text.encodings import head_of, open_bytes
 from bdh.language.tokenizers import Tokenizer
+from bdh.runtime.encodings import head_of, open_bytes
 
 
 def holds_text(path: Path) -> bool:

@@ -14,7 +14,7 @@ from bdh.runtime.files import is_remote, write_atomically
 from bdh.training.events import End, Item, Record, Sink, Start
 from bdh.training.task import Artifact
 
-_FRAME_MILLISECONDS = 700
+_FRAME_MILLISECONDS, _ANIMATION_MILLISECONDS = 700, 12_000  # at most
 _PALETTE_PIXELS = 200_000  # that a GIF's palette is chosen from; all of a long animation's would take minutes
 
 
@@ -52,7 +52,8 @@ def encode(value: Artifact) -> tuple[str, bytes]:
         colours = colours[:, np.random.default_rng(0).integers(colours.shape[1], size=_PALETTE_PIXELS)]
     palette = Image.fromarray(colours).quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
     first, *rest = (Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    first.save(data, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
+    duration = max(min(_FRAME_MILLISECONDS, _ANIMATION_MILLISECONDS // len(frames)), 50)
+    first.save(data, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
     return "gif", data.getvalue()
 
 

@@ -1,0 +1,1 @@
+"""Solving boards by running one round of the layer again and again."""
