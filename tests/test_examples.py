@@ -29,6 +29,7 @@ NOTEBOOKS = {  # options, and the pictures to expect
     "vision_and_saccades": (TINY_VISION | SHORT, 4),
     "your_own_layer": (LANGUAGE, 1),
     "your_own_task": (SHORT, 1),
+    "reasoning": (SHORT | {"training.rounds": 1, "training.eval_rounds": [2], "dataset.validation_size": 4}, 1),
 }
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 
@@ -82,18 +82,18 @@ class ReasonerConfig(Options):
     masks: bool = option(True, "A head reads only a token's peers. Otherwise it reads all, and positions are learned.")
     feedback: bool = option(True, "Each round is given the prediction of the one before.")
     shake_every: int | None = option(
-        None, "Rounds after which noise joins v, the more the less sure the model is.", POSITIVE
+        None, "Every so many rounds, noise joins v on a board that the model is unsure of.", POSITIVE
     )
-    shake: float = option(200.0, "That noise, over the square of the mean doubt.", NON_NEGATIVE)
+    shake: float = option(3.0, "The standard deviation of that noise.", NON_NEGATIVE)
     chip: Chip | None = None  # that the program is meant for, if it is not the default device
 
-    def layer_options(self) -> dict[str, object]:
+    def layer_options(self) -> dict[str, Any]:
         shared = {field.name for field in dataclasses.fields(LayerConfig)}
         return {name: value for name, value in vars(self).items() if name in shared}
 
     @property
     def layer(self) -> LayerConfig:
-        return _Layer(**self.layer_options(), rotary_embedding="alibi")  # type: ignore[arg-type]
+        return _Layer(**self.layer_options(), rotary_embedding="alibi")
 
     def unused(self) -> Iterator[Unused]:
         if self.block is None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,9 +31,9 @@ _OFFERED_FOR = 4  # steps, since a row seldom wants a new puzzle sooner
 
 def _key(puzzle: Board) -> int:
     """The same for a maze with more walls around it."""
-    cells = np.flatnonzero(puzzle)
-    places = np.stack([*np.divmod(cells, round(len(puzzle) ** 0.5)), puzzle[cells]]).astype(np.uint16)
-    return int.from_bytes(hashlib.blake2b(places.tobytes(), digest_size=8).digest())
+    cells, side = puzzle.tobytes(), math.isqrt(len(puzzle))
+    rows = b"\n".join([cells[first : first + side].rstrip(b"\0") for first in range(0, len(cells), side)])
+    return int.from_bytes(hashlib.blake2b(rows.rstrip(b"\n"), digest_size=8).digest())
 
 
 class _Set:

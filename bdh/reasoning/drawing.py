@@ -36,9 +36,9 @@ def _sudoku(puzzle: Board, beliefs: Float[np.ndarray, "81 9"]) -> Image.Image:
             place = corner + _CELL * (0.22 + 0.28 * np.array(divmod(digit, 3)[::-1]))
             draw.text(place.tolist(), str(digit + 1), _tint(own[digit] ** 0.5), _font(11), "mm")
     for line in sorted(range(10), key=lambda line: line % 3 == 0):
-        colour, at, end = "silver" if line % 3 else "black", line * _CELL, 9 * _CELL
-        draw.line((at, 0, at, end), colour)
-        draw.line((0, at, end, at), colour)
+        shade, at, end = "silver" if line % 3 else "black", line * _CELL, 9 * _CELL
+        draw.line((at, 0, at, end), shade)
+        draw.line((0, at, end, at), shade)
     return image
 
 

@@ -28,6 +28,8 @@ from bdh.reasoning.sudoku import Sudoku
 
 Puzzles = Int[Array, "B cells"]
 
+_SURE = 0.55  # a cell with no choice as likely as this is in doubt
+
 
 class Thought(NamedTuple):
     """All that passes from round to round."""
@@ -67,7 +69,7 @@ class Reasoner(nn.Module):
             memory=memory,
             memory_options={"scores": config.scores},
             loss_scaled=True,
-        )  # type: ignore[arg-type]
+        )
         self.readout = param(self, "readout", normal(0.1), (width,), role="no_decay")
         if config.feedback:
             self.feedback = param(self, "feedback", normal(2.0), (width,), role="no_decay")
@@ -95,18 +97,17 @@ class Reasoner(nn.Module):
         if self.config.feedback:
             v = v + self.rules.beliefs(scores)[..., None] * self.feedback
         if self.config.shake_every:
-            v = v + self._shake(puzzles, jax.lax.stop_gradient(scores), age)
+            v = v + self._shake(scores, age, self.config.shake_every)
         v = v if active is None else v * active[..., None]
         v, _ = self.layer(layer_norm(v + inputs), train=train, rows=rows, inputs=inputs)
         return Thought(v, age + 1), self.rules.logits(v @ self.readout)
 
-    def _shake(self, puzzles: Puzzles, scores: Float[Array, "B T"], age: Int[Array, " B"]) -> Vectors:
-        """The noise depends on the round alone, so a puzzle has one answer, in whatever batch."""
-        doubt = (1 - jax.nn.softmax(self.rules.logits(scores)).max(-1)).mean(-1)
-        size = self.config.shake * doubt**2 * ((age > 0) & (age % self.config.shake_every == 0))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), age)
-        noise = jax.vmap(lambda key: jax.random.normal(key, scores.shape[1:]))(keys)
-        return (size[:, None] * noise)[..., None] * self.readout * jax.lax.rsqrt(jnp.mean(self.readout**2))
+    def _shake(self, scores: Float[Array, "B T"], age: Int[Array, " B"], every: int) -> Vectors:
+        """Noise for a board that is due and in doubt. It depends on the round alone, so a puzzle has one answer."""
+        unsure = (jax.nn.softmax(self.rules.logits(scores)).max(-1) < _SURE).any(-1)
+        size = self.config.shake * (unsure & (age > 0) & (age % every == 0))
+        table = np.random.RandomState(0).normal(size=(scores.shape[1], self.config.n_embd)).astype(np.float32)
+        return size[:, None, None] * jax.vmap(lambda turn: jnp.roll(table, 10 * turn, 0))(age // every)
 
     def initialized(self, puzzles: Puzzles) -> None:
         self(puzzles, self.embedded(puzzles), self.start(puzzles))

@@ -70,7 +70,7 @@ class Neighbours(Peers):
         side = math.isqrt(value.shape[1])
         shifts = (-side, -1, 1, side)
         weights = self.weights(jnp.stack([(query * jnp.roll(key, shift, 1)).sum(-1) for shift in shifts]), 0)
-        return sum(own[..., None] * jnp.roll(value, shift, 1) for own, shift in zip(weights, shifts, strict=True))
+        return sum(own[..., None] * jnp.roll(value, shift, 1) for own, shift in zip(weights, shifts, strict=True))  # type: ignore[return-value]
 
 
 class Everyone(Peers):

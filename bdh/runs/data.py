@@ -68,6 +68,7 @@ def _own_facts(config: RunConfig) -> Iterator[tuple[str, str]]:
 
 
 def _text_facts(config: LanguageConfig) -> Iterator[tuple[str, str]]:
+    tokenizer: Tokenizer
     if config.dataset.is_synthetic:
         rows = Synthetic(config.dataset, config.training.block_size)
         yield "train", f"{config.dataset.type} examples, made afresh"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
+import jax.numpy as jnp
 
 from bdh.errors import Error
 from bdh.reasoning import files
@@ -47,7 +47,7 @@ def verdicts(model: object, given: Sequence[str], rounds: int | None, output: Pa
         for first in range(0, len(lines), _AT_ONCE)
     )
     for line, answer, solution in zip(lines, answers, solutions, strict=True):
-        obeys = bool(rules.obeyed(*(np.asarray(board)[None] for board in (line.puzzle, answer, solution)))[0])
+        obeys = bool(rules.obeyed(*(jnp.asarray(board)[None] for board in (line.puzzle, answer, solution)))[0])
         right += obeys
         yield f"{rules.spell(line.text, answer)}\t{'solved' if obeys else 'wrong'}"
     logger.info("%s of %s answers obey the rules (%.1f%%)", f"{right:,}", f"{len(lines):,}", 100 * right / len(lines))
