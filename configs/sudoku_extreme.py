@@ -5,7 +5,7 @@
     bdh evaluate --workdir=runs/extreme sudoku-extreme/test.csv
 
 `solved` is then the usual measure: the share of the test puzzles with all 81 cells right. Others add shuffled copies of
-the training puzzles. This model needs none, since it treats all digits, rows and columns alike.
+the training puzzles. These would teach this model little, since no weight of it belongs to one digit, row or column.
 """
 
 

@@ -12,7 +12,7 @@ from bdh.training.config import RunConfig
 INTRODUCTION = """# Config reference
 
 `docs/make_config_reference.py` generates this page from the dataclasses. The defaults are the built-in
-ones, over which `configs/base.py` or `configs/vision/base.py` always applies.
+ones, over which `configs/base.py`, `configs/vision/base.py` or `configs/sudoku.py` always applies.
 [Training](training.md#configs) explains layering and flags. A key marked † may change when a run resumes.
 """
 

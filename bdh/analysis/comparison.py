@@ -1,8 +1,6 @@
 """Runs side by side: a row for each setting, as a mean over its seeds."""
 
 import difflib
-import logging
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,19 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from bdh.analysis import results, tables
+from bdh.analysis.overlay import overlay
 from bdh.analysis.results import CAVEATS, Result
 from bdh.analysis.tables import Column
 from bdh.errors import Error
 from bdh.json_types import Json
-from bdh.training.loggers.plots import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-logger = logging.getLogger(__name__)
-
 _COSTS = ("tokens", "examples", "flops", "seconds")
-_AXES = {"step": "step", "tokens": "tokens", "examples": "examples", "flops": "FLOPs", "seconds": "seconds of training"}
 _BETTER = {
     "min": "loss|perplexity|bits_per|error|mse|nll",
     "max": "accuracy|psnr|solved|cells|reward|bleu|f1|auc|cosine",
@@ -68,17 +63,6 @@ class _Metric(NamedTuple):
     def values(self, row: _Row) -> dict[str, float | None]:
         applies = self.objective in (None, row.first.objective)
         return {seed: run.last(self.logged) if applies else None for seed, run in row.runs.items()}
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    if len(known) < len(values) or not known:
-        return None
-    return known[0] if len(set(known)) == 1 else float(np.mean(known))
-
-
-def _spread(values: Sequence[float | None]) -> float | None:
-    return None if None in values or len(values) < 2 else float(np.std(np.array(values), ddof=1))
 
 
 def _paired(metric: _Metric, row: _Row, baseline: _Row) -> dict[str, Json]:
@@ -193,14 +177,17 @@ class Comparison:
         values |= {key: row.first.setting.get(key) for key in self._chosen if key not in values and self._is_key(key)}
         for metric in self._metrics:
             own = metric.values(row)
-            values |= {metric.name: _mean([*own.values()]), f"{metric.name}_std": _spread([*own.values()])}
+            values |= {
+                metric.name: results.mean([*own.values()]),
+                f"{metric.name}_std": results.spread([*own.values()]),
+            }
             if any(len(each.runs) > 1 for each in self._settings):
                 values[f"{metric.name}_by_seed"] = dict(own)
                 paired = _paired(metric, row, self._settings[0]) if len(self._settings) > 1 else {}
                 values |= {f"{metric.name}_{name}": value for name, value in paired.items()}
         values["parameters"] = row.first.parameters
         for name in self._costs:
-            values[name] = _mean([run.spent(name).get(run.validations[-1]["step"]) for run in row.runs.values()])
+            values[name] = results.mean([run.spent(name).get(run.validations[-1]["step"]) for run in row.runs.values()])
         return values
 
     def _is_key(self, name: str) -> bool:
@@ -280,48 +267,20 @@ class Comparison:
             >>> bdh.compare("run").plot("tokens").axes[0].lines[0].get_xdata().tolist()
             [256.0]
         """
-        x, metric = {"time": "seconds"}.get(x.lower(), x.lower()), metric or self._metrics[0].logged
+        x = {"time": "seconds"}.get(x.lower(), x.lower())
+        metric = metric or self._metrics[0].logged.removeprefix("test/")
         if x not in ("step", *self._costs):
             raise Error(f"these runs can be plotted by {', '.join(['step', *self._costs])}, not by {x}")
         if not self._is_logged(metric):
             raise Error(f"these runs' validations have no {metric}")
         if metric.endswith("loss") and len(objectives := sorted({run.objective for run in self._runs})) > 1:
             raise Error(f"the losses of {' and '.join(objectives)} measure other things; plot those runs apart")
-        names = [tables.plain_text(_legend(row.keys)) for row in self._settings]
-        inside = len(names) <= 6 and max(map(len, names)) <= 32
-        figure = new_figure(5.5, 3.3 + 0.2 * len(names) * (not inside))
         validated = any(metric in run.validations[-1] for run in self._runs)
         heading = self._chosen.get(metric) or "validation " * validated + re.sub("[_/]", " ", metric)
-        axes = figure.add_subplot(xlabel=_AXES[x], ylabel=tables.plain_text(heading))
-        for index, (row, name) in enumerate(zip(self._settings, names, strict=True)):
-            places, mean, spread = _curve([*row.runs.values()], x, metric)
-            if np.isnan(places).all():
-                logger.warning(
-                    "%s did not record its %s, and is not drawn", row.first.name, x if len(places) else metric
-                )
-            marker = "osD^vP*"[index % 7] if len(places) < 30 else ""
-            style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3], "marker": marker}
-            axes.plot(places, mean, label=name, markersize=3.5, **style)  # type: ignore[arg-type]
-            axes.fill_between(places, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
-        axes.grid(alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.ticklabel_format(useMathText=True)
-        if len(names) > 1:
-            axes.legend(frameon=False) if inside else figure.legend(loc="outside lower left", frameon=False, fontsize=8)
-        return figure
+        return overlay([(_legend(row.keys), [*row.runs.values()]) for row in self._settings], x, metric, heading)
 
     def __str__(self) -> str:
         return self.table()
 
     def _repr_markdown_(self) -> str:
         return self.table("markdown")
-
-
-def _curve(runs: Sequence[Result], x: str, metric: str) -> np.ndarray:
-    """(3, points): x, the mean and the spread, at the steps where all seeds have a value."""
-    curves, costs, points = [run.curve(metric) for run in runs], [run.spent(x) for run in runs], []
-    for step in sorted(set.intersection(*map(set, curves))):
-        values = [curve[step] for curve in curves]
-        place = step if x == "step" else _mean([cost.get(step) for cost in costs])
-        points.append([math.nan if each is None else each for each in (place, _mean(values), _spread(values) or 0)])
-    return np.array(points, float).reshape(-1, 3).T

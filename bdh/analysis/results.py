@@ -6,6 +6,8 @@ import json
 import logging
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from bdh.json_types import Json
 from bdh.training.events import Record
 
@@ -72,6 +74,17 @@ class Result:
             self.test.get("data") if tested else self.held_out,
             self.setting.get("training.block_size"),
         )
+
+
+def mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    if len(known) < len(values) or not known:
+        return None
+    return known[0] if len(set(known)) == 1 else float(np.mean(known))
+
+
+def spread(values: Sequence[float | None]) -> float | None:
+    return None if None in values or len(values) < 2 else float(np.std(np.array(values), ddof=1))
 
 
 def grouped(results: Sequence[Result]) -> list[dict[str, Result]]:

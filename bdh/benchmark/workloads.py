@@ -62,7 +62,7 @@ def training(shape: Shape, backend: str, **changes: Any) -> Work:
     model = {**shape.model_options(), **changes}
     config = build(LanguageConfig, {"model": model, "training": {"batch_size": shape.rows, "block_size": shape.length}})
     text = _random_tokens(shape.rows * shape.length + 1)
-    corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
+    corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), ())
     task = NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     trainer, batch = Trainer(task, config, devices), Share(task.train_data().batch(shape.rows)[0], shape.rows)
     state = trainer.initial_state()

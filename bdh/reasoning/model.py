@@ -5,7 +5,7 @@ v ← Block(u), whose memory reads each token's peers
 score = v · readout
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -122,6 +122,9 @@ def think(
 ) -> tuple[Thought, Float[Array, "B cells choices"]]:
     """Runs one or more rounds, without gradients."""
     inputs = model.apply(variables, puzzles, method="embedded")
-    one_round: Callable[..., PyTree] = lambda _, last: model.apply(variables, puzzles, inputs, last[0])  # noqa: E731
+
+    def one_round(_: Array, last: PyTree) -> PyTree:
+        return model.apply(variables, puzzles, inputs, last[0])
+
     logits = model.rules.logits(jnp.zeros(thought.v.shape[:2]))
     return jax.lax.fori_loop(0, rounds, one_round, (thought, logits))

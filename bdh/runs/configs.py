@@ -165,6 +165,8 @@ def _stated_kind(layers: Sequence[Source]) -> str | None:
     named = [layer["kind"] for _, layer, _ in layers if layer.get("kind")]
     if named:
         return str(named[-1]).lower()
+    if any(str(flatten(layer).get("dataset.type")).lower() in ("sudoku", "maze") for _, layer, _ in layers):
+        return "reasoning"
     return "vision" if any("vision" in layer or "mode" in layer for _, layer, _ in layers) else None
 
 

@@ -66,7 +66,7 @@ class TrainingConfig(Options):
 class RunConfig(Options):
     """Each kind of run adds its tables to these."""
 
-    kind: str = option("", "language, vision or reasoning. Without it, a vision or mode table means vision.")
+    kind: str = option("", "language, vision or reasoning. Without it, the tables and the dataset tell.")
     seed: int = option(0, "Decides weights, batches and dropout.", Check(lambda x: 0 <= x < 2**31, "in [0, 2^31)"))
     runtime: RuntimeConfig = table(RuntimeConfig, free=True)
     training: TrainingConfig = table(TrainingConfig)

@@ -28,7 +28,7 @@ _ALONE = re.compile(r"replica_groups=(\{\{\d+\}|mesh\[[^\]]*('\w+')=1\b[^\]]*\] 
 def compiled_step(*sources: Any) -> Any:
     config = build(LanguageConfig, bdh.load_config(*sources).to_dict())
     text = np.zeros(config.training.batch_size * config.training.block_size + 1, int)
-    corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), "")
+    corpus = Corpus(text, text, np.zeros(1, int), ByteTokenizer(), ())
     task = NextTokenTask(config, TextWindows(corpus, config.training.block_size, config.training.carry_state))
     program = Trainer(task, config, jax.devices())
     with jax.set_mesh(program.mesh):

@@ -105,7 +105,7 @@ def test_a_fine_tune_learns_new_characters_and_a_score_refuses_them():
 
 
 def test_subwords_reach_across_the_end_of_a_prompt():
-    bdh.train(on("data.txt", **{"dataset.tokenizer": {"type": "subword", "vocab_size": 300}}), "words")
+    bdh.train(on("data.txt", **{"dataset.tokenizer": {"type": "subword", "vocab_size": 400}}), "words")
     lm = bdh.load("words")
     whole = lm.score("3 dragons hatch").losses
     for cut in (9, 10, 12):

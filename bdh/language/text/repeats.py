@@ -12,7 +12,7 @@ from bdh.errors import Error
 logger = logging.getLogger(__name__)
 
 _SHORTEST = 32  # characters. Shorter records, such as "yes" or a small sum, recur by chance.
-_FEWEST = 0.1  # of the records. A corpus with fewer distinct ones is a drill, whose point is to repeat them.
+_FEWEST = 10  # distinct records, and one in so many. A corpus with fewer is a drill, whose point is to repeat them.
 
 
 class Tally:
@@ -55,9 +55,9 @@ def to_skip(twins: Int[np.ndarray, "records 3"], cut: int, count: int, named: bo
     skipped = numbers[torn if named else numbers != firsts]
     if not torn.any():
         return frozenset()
-    if len(skipped) > (1 - _FEWEST) * count:
-        if named:
-            raise Error(f"{len(skipped):,} of {count:,} training records are in the validation files; give other ones")
+    if named and count - len(skipped) < count / _FEWEST:
+        raise Error(f"{len(skipped):,} of {count:,} training records are in the validation files; give other ones")
+    if not named and count - len(skipped) < max(count / _FEWEST, _FEWEST):
         logger.warning("These data repeat a few records many times, so validation shows only how well those fit")
         return frozenset()
     logger.warning("Leaving out %d training records that are copies of others", len(skipped))
