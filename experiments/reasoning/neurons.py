@@ -44,7 +44,7 @@ def observed(model, seeds):
 def report(model):
     (first, known, _), (second, truths, densities) = (observed(model, range(half, PUZZLES, 2)) for half in (0, 1))
     print("x is {:.1%} non-zero, and y {:.1%}".format(*densities))
-    for name, truth in truths.items():
+    for name, truth in ((name, truth) for name, truth in truths.items() if truth.any()):
         neuron = (first[known[name]].mean(0) - first[~known[name]].mean(0)).argmax()
         hits, false_alarms = second[truth, neuron].mean(), second[~truth, neuron].mean()
         accuracy = (hits + 1 - false_alarms) / 2
@@ -53,11 +53,12 @@ def report(model):
 
 
 def draw(model, neurons, path):
-    """In the second round, for the commonest digit among one puzzle's clues."""
+    """In the second round, for one digit of one puzzle."""
     puzzle, _ = Sudoku().generate(np.random.default_rng([2, PUZZLES]))
-    digit, figure = np.bincount(puzzle)[1:].argmax(), new_figure(9, 3.4)
+    digit, figure = np.argsort(np.bincount(puzzle, minlength=10)[1:])[4], new_figure(9, 3.4)
     y = model.inspect("".join(map(str, puzzle)), 2)["y"][-1].reshape(9, 9, 9, -1)[:, :, digit]
-    for axes, (name, neuron) in zip(figure.subplots(1, 3), neurons, strict=False):
+    for axes, place in zip(figure.subplots(1, 3), PLACES, strict=True):
+        neuron = neurons[name := f"this digit is already in my {place}"]
         axes.imshow(np.where(puzzle.reshape(9, 9), np.nan, y[..., neuron]), "Blues", vmin=0)
         axes.set(title=f"Neuron {neuron}: “{name.removeprefix('this digit is ')}”", xticks=[], yticks=[])
         axes.title.set_fontsize(10)
@@ -71,7 +72,7 @@ def draw(model, neurons, path):
 
 if __name__ == "__main__":
     solver = bdh.load(sys.argv[1])
-    draw(solver, list(report(solver)), sys.argv[2])
+    draw(solver, dict(report(solver)), sys.argv[2])
     print("Untrained:")
     solver.variables = solver.model.init(jax.random.key(0), np.zeros((1, 81), np.uint8), method="initialized")
     list(report(solver))
