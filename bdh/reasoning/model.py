@@ -6,7 +6,7 @@ score = v · readout
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -64,12 +64,8 @@ class Reasoner(nn.Module):
             peers.Everyone if not config.masks else peers.Groups if isinstance(self.rules, Sudoku) else peers.Neighbours
         )
         self.embed = param(self, "embed", normal(1.0), (self.rules.symbols, width), role="no_decay")
-        self.layer = BDHLayer(
-            **config.layer_options() | {"block": config.block or Round},
-            memory=memory,
-            memory_options={"scores": config.scores},
-            loss_scaled=True,
-        )
+        options: dict[str, Any] = config.layer_options() | {"block": config.block or Round, "memory": memory}
+        self.layer = BDHLayer(**options, memory_options={"scores": config.scores}, loss_scaled=True)
         self.readout = param(self, "readout", normal(0.1), (width,), role="no_decay")
         if config.feedback:
             self.feedback = param(self, "feedback", normal(2.0), (width,), role="no_decay")
