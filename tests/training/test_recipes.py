@@ -13,7 +13,7 @@ import pytest
 import bdh
 from bdh.cli import main
 from bdh.training import named_optimizers
-from tests.helpers import assert_close, assert_identical, tiny
+from tests.helpers import TINY_VISION, assert_close, assert_identical, tiny
 from tests.training.regression import POINTS, SLOPE, Signal, lines, saved, train
 
 OWN = """
@@ -201,3 +201,11 @@ def test_the_average_of_a_fine_tune_starts_from_its_parents_weights():
     child = train({"training.init_from": "parent", "training.max_iters": 1, "optimizer.ema": 0.999})
     assert_close(child.state.average, parent.state.params, 1e-3)
     assert json.loads(Path("run/starts.jsonl").read_text())["parent"][1] == [0]
+
+
+@pytest.mark.thorough
+def test_a_vision_run_takes_an_optimizer_by_name_and_is_measured_by_its_average():
+    changes = {"optimizer.type": "lion", "optimizer.ema": 0.5, "optimizer.lr_schedule.type": "wsd"}
+    run = bdh.train(bdh.load_config(TINY_VISION, changes), "run")
+    assert_identical(bdh.load("run").variables["params"], run.state.average["encoder"])
+    assert_identical(bdh.load("run", raw=True).variables["params"], run.state.params["encoder"])
