@@ -8,7 +8,6 @@ def get_config():
     return {
         "kind": "reasoning",
         "dataset": {"type": "maze"},
-        "model": {"n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 4, "shake_every": None},
-        "training": {"batch_size": 8, "max_iters": 3000, "most_rounds": 48, "stay": 0.6, "eval_frequency": 1000},
-        "optimizer": {"learning_rate": 0.03},
+        "model": {"n_head": 2, "feedback": False, "shake_every": None},
+        "training": {"batch_size": 8, "max_iters": 4000, "most_rounds": 48, "stay": 0.6, "eval_frequency": 1000},
     }

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int, UInt8
 from bdh.reasoning.rules import Board, Malformed, Rules
 
 WALL, OPEN, START, GOAL = range(4)
+_MARGIN, _DROPPING = 3.0, 20.0
 _CELLS = bytes.maketrans(b"# oOSsGg", bytes([WALL, OPEN, OPEN, OPEN, START, START, GOAL, GOAL]))
 
 
@@ -116,6 +117,14 @@ class Maze(Rules):
 
     def beliefs(self, scores: Float[Array, "B T"]) -> Float[Array, "B T"]:
         return jax.nn.sigmoid(scores)
+
+    def loss(self, logits: Float[Array, "B cells 2"], solutions: Int[Array, "B cells"]) -> Float[Array, ""]:
+        """A hinge that makes it dear to drop a cell of the way.
+
+        Cross-entropy would pay for guesses, such as that a far cell is off the way, and those fail in larger mazes.
+        """
+        scores = logits[..., 1] / _MARGIN
+        return jnp.where(solutions > 0, _DROPPING * jax.nn.relu(1 - scores), jax.nn.relu(1 + scores)).mean() / 2
 
     def undecided(self, puzzles: Int[Array, "B cells"]) -> Bool[Array, "B cells"]:
         return puzzles == OPEN

@@ -3,7 +3,9 @@
 import abc
 from collections.abc import Sequence
 
+import jax
 import numpy as np
+import optax
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt8
 
@@ -74,3 +76,6 @@ class Rules(abc.ABC):
     def resized(self, boards: Sequence[Board]) -> UInt8[np.ndarray, "B cells"]:
         """Boards of several sizes, as the same puzzles or answers in one size."""
         return np.stack(boards)
+
+    def loss(self, logits: Float[Array, "B cells choices"], solutions: Int[Array, "B cells"]) -> Float[Array, ""]:
+        return optax.softmax_cross_entropy(logits, jax.nn.one_hot(solutions, logits.shape[-1])).mean()

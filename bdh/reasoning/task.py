@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jaxtyping import Bool, Float, Int, PyTree
+from jaxtyping import Bool, Int, PyTree
 
 from bdh.layer.chips import chip_of
 from bdh.reasoning.config import ReasoningConfig
@@ -33,10 +33,6 @@ class Desk(NamedTuple):
     solution: Int[Array, "B cells"]
     thought: Thought
     solved: Bool[Array, " B"]
-
-
-def _cross_entropy(logits: Float[Array, "B cells choices"], solutions: Int[Array, "B cells"]) -> Float[Array, ""]:
-    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(solutions, logits.shape[-1])).mean()
 
 
 class ReasoningTask(Task):
@@ -66,7 +62,7 @@ class ReasoningTask(Task):
             (thought, logits), sown = self.model.apply(
                 variables, puzzle, inputs, thought, True, context.rows, rngs={"dropout": key}, mutable="losses"
             )
-            return thought, (_cross_entropy(logits, solution), logits, sown)
+            return thought, (self.rules.loss(logits, solution), logits, sown)
 
         keys = jax.random.split(context.key, self.config.training.rounds)
         thought, (losses, logits, sown) = jax.lax.scan(one_round, thought, keys, unroll=True)
@@ -96,7 +92,7 @@ class ReasoningTask(Task):
             wrong = (answers != solutions).sum(1) / jnp.maximum(self.rules.undecided(puzzles).sum(1), 1)
             metrics[f"cells_after_{rounds}"] = 1 - wrong.mean()
         metrics |= {name: metrics[f"{name}_after_{marks[-1]}"] for name in ("solved", "cells")}
-        return Outputs(_cross_entropy(by_mark[-1], solutions), metrics)
+        return Outputs(self.rules.loss(by_mark[-1], solutions), metrics)
 
     def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
         def order(name: str) -> tuple[bool, str, int]:

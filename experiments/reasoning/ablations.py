@@ -1,4 +1,4 @@
-"""What does the work in the Sudoku model: each part changed alone, with three seeds, in a sixth of the preset's steps.
+"""What does the work in the Sudoku model: each part changed alone, with three seeds, in a short run.
 
 python experiments/reasoning/ablations.py runs/ablations
 """
@@ -19,11 +19,14 @@ VARIANTS = {
     "No masks": {"model.masks": False},
     "No feedback": {"model.feedback": False},
     "No shaking": {"model.shake_every": None},
-    "The paper's norm": {"model.block": "bdh:Block"},
 }
-SHORT = {"training": {"max_iters": 2000, "eval_frequency": 0}, "optimizer.learning_rate": 0.015}
+SHORT = {
+    "training": {"max_iters": 500, "eval_frequency": 0, "eval_rounds": [16, 128]},
+    "dataset.validation_size": 128,
+    "optimizer": {"learning_rate": 0.02, "ema": 0.95},
+}
 
 if __name__ == "__main__":
     bdh.sweep(["sudoku", SHORT], sys.argv[1], vary={"config": VARIANTS}, seeds=3)
-    columns = ["solved_after_64", "solved", "solved_diff", "flops", "seconds"]
+    columns = ["solved_after_16", "solved", "solved_diff", "cells", "flops"]
     print(bdh.compare(sys.argv[1], labels=list(VARIANTS), columns=columns).table("markdown"))

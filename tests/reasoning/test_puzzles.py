@@ -173,3 +173,9 @@ def test_a_folders_test_split_is_left_alone():
     Path("d/train.csv").write_text("".join(lines[:50]))
     Path("d/test.csv").write_text("not read")
     assert sides(path="d")[1:] == sides(path="d/train.csv")[1:]
+
+
+def test_a_mazes_loss_is_a_hinge_that_makes_dropping_the_way_dear():
+    scores, on_way = np.float32([[9, 3, 0, -3, 0, -3, 3]]), np.array([[1, 1, 1, 1, 0, 0, 0]])
+    logits = np.stack([0 * scores, scores], -1)
+    assert float(Maze().loss(logits, on_way)) == pytest.approx((0 + 0 + 10 + 20 + 0.5 + 0 + 1) / 7)

@@ -1,6 +1,9 @@
 """The model against its equations, and whole runs."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -90,8 +93,11 @@ def test_a_round_and_its_gradient_follow_the_equations(rules, options):
 
 @pytest.mark.slow
 def test_mazes_are_learned_and_more_rounds_solve_larger_ones():
-    run = bdh.train(bdh.load_config("maze", {"training.max_iters": 900, "runtime.mesh.data": 1}), "run")
-    assert run.metrics["valid"]["solved_after_256"] >= run.metrics["valid"]["solved_after_16"] > 0.5
+    """The preset, in a process whose compiler optimizes."""
+    command = [sys.executable, "-m", "bdh", "train", "-c", "maze", "--workdir=run"]
+    subprocess.run(command, env={**os.environ, "XLA_FLAGS": ""}, check=True, capture_output=True)
+    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["solved_after_256"] >= last["solved_after_64"] >= max(last["solved_after_16"], 0.9)
     mazes, answers = zip(*spelled(Maze(15), 20), strict=True)
     few, many = (np.mean(np.equal(bdh.load("run").solve(mazes, rounds), answers)) for rounds in (8, 128))
     assert few < 0.3 and many > 0.7
