@@ -1,5 +1,7 @@
-"""Where a bucket differs from a disk: its listings, and files that grow."""
+"""Where a bucket or a network's disk differs from a local one: its listings, and files that grow."""
 
+import contextlib
+import os
 import time
 import weakref
 
@@ -9,6 +11,7 @@ from etils.epath import backend
 from bdh.runtime.files import is_remote, write_atomically, writing
 
 _UPLOAD_SECONDS = 10
+_NFS_SECONDS = 65  # by default a client trusts what it knows of a folder for up to 60
 
 
 def forget_listings(path: epath.Path) -> None:
@@ -28,6 +31,22 @@ def entries(folder: epath.Path) -> list[epath.Path]:
         forget_listings(folder)
     # A folder made in the console is an empty object, "name/", which gcsfs lists as if it were "name/name".
     return [entry for entry in found if not is_remote(folder) or entry.name != folder.name or entry.exists()]
+
+
+def appears(path: epath.Path) -> bool:
+    """Whether a file that another host has made can be seen here.
+
+    NFS remembers that a name was missing until it looks at the folder again, which listing makes it do.
+    """
+    for _ in range(_NFS_SECONDS):
+        for folder in () if is_remote(path) else reversed(path.parents):
+            with contextlib.suppress(OSError), os.scandir(folder) as listing:
+                next(listing, None)
+        forget_listings(path)
+        if path.exists():
+            return True
+        time.sleep(1)
+    return False
 
 
 class Log:

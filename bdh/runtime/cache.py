@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import platformdirs.unix
 
 from bdh.logs import log, recorded_warnings
-from bdh.runtime.files import remove, staged
+from bdh.runtime.files import remove, staged, this_host
 from bdh.runtime.locks import locked
 
 _BLOCK, _CHECKED_BYTES = 1 << 20, 1 << 28
@@ -47,6 +48,23 @@ def _seal(path: Path) -> list[int]:
     return [stat.st_size, checksum, int(stat.st_mtime) * (stride > _BLOCK)]
 
 
+def _warnings_if_whole(entry: Path, contents: Sequence[str]) -> list[str] | None:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        seals = json.loads((entry / "seals.json").read_bytes())
+        if all(_seal(entry / name) == seals[name] for name in contents):
+            return seals.get("warnings", [])
+    return None
+
+
+def _is_dead(draft: Path, alone: bool) -> bool:
+    """The lock speaks only for this machine, so another's draft must have lain for a day."""
+    if alone and draft.name.endswith(f".{this_host()}.partial"):
+        return True
+    with contextlib.suppress(OSError):
+        return time.time() - max(path.stat().st_mtime for path in (draft, *draft.rglob("*"))) > 86400
+    return False
+
+
 @contextlib.contextmanager
 def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator[Path | None]:
     """Yields an empty folder to fill, which becomes `family/version`, or None if that is already whole.
@@ -56,30 +74,26 @@ def cache_entry(family: Path, version: str, contents: Sequence[str]) -> Iterator
     """
     target = family / version
 
-    def whole() -> bool:
-        try:
-            seals = json.loads((target / "seals.json").read_bytes())
-            if any(_seal(target / name) != seals[name] for name in contents):
-                return False
-        except (OSError, ValueError, KeyError):
-            return False
-        for message in seals.get("warnings", ()):
+    def found() -> bool:
+        for message in (warnings := _warnings_if_whole(target, contents)) or ():
             log(message)
-        return True
+        return warnings is not None
 
-    if whole():
+    if found():
         yield None
         return
     with locked(family / ".lock") as alone:
-        if whole():
+        if found():
             yield None
             return
-        for stale in family.iterdir() if alone else [target]:
-            if stale.name != ".lock":
-                remove(stale)
+        for entry in family.iterdir():
+            if _is_dead(entry, alone) if entry.suffix == ".partial" else entry.name not in (".lock", version):
+                remove(entry)
         with staged(target) as draft:
             draft.mkdir()
             with recorded_warnings() as warnings:
                 yield draft
             seals = {name: _seal(draft / name) for name in contents}
             (draft / "seals.json").write_text(json.dumps(seals | {"warnings": list(dict.fromkeys(warnings))}))
+            if target.exists() and _warnings_if_whole(target, contents) is None:  # else another host has made it
+                remove(target)

@@ -5,7 +5,9 @@ import filecmp
 import itertools
 import logging
 import os
+import re
 import shutil
+import socket
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -25,6 +27,10 @@ def is_remote(path: os.PathLike[str] | str) -> bool:
     return "://" in os.fspath(path)
 
 
+def this_host() -> str:
+    return re.sub(r"\W", "-", socket.gethostname(), flags=re.ASCII)[:40]
+
+
 @contextlib.contextmanager
 def writing(path: os.PathLike[str] | str) -> Iterator[None]:
     """Turns a full disk, a read-only folder and the like into an `Error` that names the place."""
@@ -39,13 +45,16 @@ def writing(path: os.PathLike[str] | str) -> Iterator[None]:
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Gives a hidden path to build a file or a folder at, and moves it to `target` on success."""
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{this_host()}.partial")
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
-            if not (draft.is_dir() and target.is_dir()):  # else another process has finished the same work
+            try:
                 os.replace(draft, target)
+            except OSError:
+                if not (draft.is_dir() and target.is_dir()):  # else another process has finished the same work
+                    raise
         finally:
             remove(draft)
 

@@ -4,6 +4,7 @@ Process 0, the leader, alone changes the run folder. Every function here but `is
 called by all processes in the same order, and costs nothing when there is only one.
 """
 
+import contextlib
 import ipaddress
 import json
 import math
@@ -14,7 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import clusters, xla_bridge
+from jax._src import clusters, distributed, xla_bridge
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -23,16 +24,19 @@ from bdh.errors import Error, first_line
 _GRACE_SECONDS = 10  # for the others to fail alike and say why
 
 
-def detect_cluster(environ: Mapping[str, str]) -> str | None:
+def detect_cluster(environ: Mapping[str, str], on_tpu: bool) -> str | None:
     """JAX's name for the launcher that started this process as one of several."""
     if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # in salloc's shell, SLURM_NTASKS counts the whole job
         return "slurm"
-    for pod in (clusters.GkeTpuCluster, clusters.GceTpuCluster):  # both are absent at once without a TPU
-        try:
-            if pod.is_env_present() and pod.get_process_count() > 1:
-                return pod.name
-        except (OSError, ImportError, RuntimeError, ValueError):  # a notebook's TPU has no cluster to ask
-            continue
+    if not on_tpu:
+        return None
+    # JAX's count asks the cloud's metadata server for whatever no variable gives, even under TPU_SKIP_MDS_QUERY.
+    if workers := environ.get("TPU_PROCESS_ADDRESSES") or environ.get("TPU_WORKER_HOSTNAMES"):
+        several = "," in workers or int(environ.get("MEGASCALE_NUM_SLICES") or 1) > 1
+        return clusters.GkeTpuCluster.name if several and clusters.GkeTpuCluster.is_env_present() else None
+    pod = clusters.GceTpuCluster  # absent at once without a TPU, and under that variable
+    with contextlib.suppress(OSError, ImportError, RuntimeError, ValueError):  # a notebook's TPU has no cluster to ask
+        return pod.name if pod.is_env_present() and pod.get_process_count() > 1 else None
     return None
 
 
@@ -66,11 +70,14 @@ def _is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def join(coordinator: str | None, count: int | None, index: int | None) -> None:
-    """Connects to the other processes, if the arguments or the launcher say that there are any."""
+def join(coordinator: str | None, count: int | None, index: int | None, on_tpu: bool) -> None:
+    """Connects to the other processes, if the arguments or the launcher say that there are any.
+
+    `on_tpu` is whether the run would use a TPU, if there is one.
+    """
     if count == 1 or jax.distributed.is_initialized():
         return
-    launcher = None if coordinator else detect_cluster(os.environ)
+    launcher = None if coordinator else detect_cluster(os.environ, on_tpu)
     if not (coordinator or launcher):
         return
     if xla_bridge.backends_are_initialized():
@@ -93,6 +100,11 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         )
     except (RuntimeError, ValueError) as error:
         raise Error(f"cannot join the other processes at {coordinator or launcher}: {first_line(error)}") from error
+
+
+def process_id() -> int:
+    """The number by which barriers know this process. On a TPU pod it is not `jax.process_index()`."""
+    return distributed.global_state.process_id
 
 
 def is_leader() -> bool:

@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 from collections.abc import Iterator
+from importlib import metadata
 
 import jax
 from jax._src import xla_bridge
@@ -33,10 +34,10 @@ def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
         _report_late_settings(config)
     else:
         _prepare(config)
-        if backend == "cpu" or (backend != "auto" and asked and backend not in asked.split(",")):
-            jax.config.update("jax_platforms", "cpu" if backend == "cpu" else f"{backend},cpu")
+        jax.config.update("jax_platforms", _platforms(backend, asked))
     if together:
-        hosts.join(config.coordinator, config.num_processes, config.process_id)
+        on_tpu = backend == "tpu" or (backend == "auto" and (asked or "tpu").startswith("tpu"))
+        hosts.join(config.coordinator, config.num_processes, config.process_id, on_tpu)
     try:
         devices = find_devices(config)
     except Error:
@@ -44,10 +45,33 @@ def start(config: RuntimeConfig, together: bool = False) -> list[jax.Device]:
         raise
     if backend == "auto" and not asked and devices[0].platform == "cpu" and os.path.exists("/dev/nvidiactl"):
         logger.warning("Running on the CPU beside an NVIDIA GPU; to use it, pip install %s", _EXTRAS["cuda"])
-    _cache_programs(devices[0].platform)
+    if devices[0].platform == "gpu":
+        _check_one_cuda()
+    _cache_programs(devices[0].platform, config.deterministic)
     if not config.jit and jax.process_count() > 1:
         raise Error("runtime.jit=false runs on one device, so it needs a single process")
     return devices if config.jit else devices[:1]
+
+
+def _platforms(backend: str, asked: str | None) -> str | None:
+    """For `jax_platforms`, where each name must start, and "gpu" stands for every maker's. The CPU is always there."""
+    named = asked.split(",") if asked else []
+    if backend == "cpu":
+        return "cpu"
+    if backend == "auto" or {*named} & {backend, *xla_bridge.expand_platform_alias(backend)}:
+        return ",".join(dict.fromkeys([*named, "cpu"])) if named else None
+    return f"{backend},cpu" if named and backend != "gpu" else None
+
+
+def _check_one_cuda() -> None:
+    """Both CUDAs' wheels put these libraries under the same file names, so the one installed last wins."""
+    for library in ("cudnn", "nccl"):
+        if all(any(metadata.distributions(name=f"nvidia-{library}-cu{major}")) for major in (12, 13)):
+            logger.warning(
+                "nvidia-%s-cu12 and -cu13 have overwritten each other. If a kernel fails to load, make a new "
+                "environment in which JAX and PyTorch have the same CUDA, as '.[cuda13,torch]' does",
+                library,
+            )
 
 
 def find_devices(config: RuntimeConfig) -> list[jax.Device]:
@@ -65,7 +89,9 @@ def find_devices(config: RuntimeConfig) -> list[jax.Device]:
         ) from error
 
 
-def _cache_programs(backend: str) -> None:
+def _cache_programs(backend: str, deterministic: bool) -> None:
+    if deterministic:  # XLA would take kernels from its autotuning cache, where earlier runs' timings chose them
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if backend != "tpu" and jax.process_count() > 1:
         # Only process 0 writes the cache, so it may load a program that the others compile. On GPUs they then wait
         # for its share of the autotuning, and on CPUs (jax 0.12) the two programs deadlock. Turning the sharing of

@@ -133,8 +133,8 @@ def training_names(folder: epath.Path) -> list[str]:
 def _load_alone(path: epath.Path, wanted: _Items) -> _Items:
     """This process's shards. Orbax would wait at a barrier for a process that has met damage and left."""
     context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
+    context.multiprocessing.primary_host = hosts.process_id()
+    context.multiprocessing.active_processes = {hosts.process_id()}
     with context:
         return ocp.load_checkpointables(path, wanted)
 
@@ -158,6 +158,13 @@ def _newest_whole(folder: epath.Path, steps: list[int], read: Callable[[epath.Pa
             if step != steps[0] and (folder / str(step)).exists():
                 logger.warning("%s; using the one before it", problem)
     raise Error(f"no usable checkpoint in {folder}: {problem}")
+
+
+def are_copies(first: epath.Path, second: epath.Path) -> bool:
+    """Whether two checkpoints hold the same arrays."""
+    with contextlib.suppress(Exception):  # one is missing or damaged
+        return _notes(first)["checksums"] == _notes(second)["checksums"]
+    return False
 
 
 def latest_progress(folder: epath.Path) -> Progress:

@@ -1,5 +1,6 @@
 """Making a run longer. Under the WSD schedule it goes on from before its decay, and the shorter run stays whole."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -24,7 +25,7 @@ def lengthen(trainer: Trainer, folder: RunFolder) -> int | None:
     if fork := trainer.config.optimizer.lr_schedule.decay_start(before):
         steps = checkpoints.saved_steps(folder.checkpoints)
         if steps[0] <= fork:
-            _set_aside(folder, [step for step in steps if step > fork], folder.path / f"length-{before}")
+            _set_aside(folder, [step for step in steps if step > fork], f"length-{before}")
             return None
         logger.warning("The checkpoint of step %d is gone, so the run goes on from its decayed weights", fork)
     earlier = make_schedule(trainer.config.optimizer, before, trainer.task.width)
@@ -34,16 +35,24 @@ def lengthen(trainer: Trainer, folder: RunFolder) -> int | None:
     return before
 
 
-def _set_aside(folder: RunFolder, decayed: list[int], place: epath.Path) -> None:
+def _set_aside(folder: RunFolder, decayed: list[int], name: str) -> None:
     """Nothing is removed before the copy is a whole run, so a kill at any point loses nothing."""
     if not decayed:
         return
+
+    def suits(place: epath.Path) -> bool:
+        """A whole run there is of an earlier try, after which this one may have trained otherwise."""
+        pairs = ((folder.checkpoints / str(step), place / "checkpoints" / str(step)) for step in decayed)
+        return not (place / "run.json").exists() or all(itertools.starmap(checkpoints.are_copies, pairs))
+
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    place = next(filter(suits, map(folder.path.joinpath, names)))
     with writing(place):
         if not (place / "run.json").exists():
             best = checkpoints.latest_progress(folder.checkpoints).best_step
             steps = {*decayed, best} & set(checkpoints.saved_steps(folder.checkpoints))
-            for name in (*sorted(RESULTS), *(f"checkpoints/{step}" for step in steps), "run.json"):
-                _copy(folder.path / name, place / name)
+            for part in (*sorted(RESULTS), *(f"checkpoints/{step}" for step in steps), "run.json"):
+                _copy(folder.path / part, place / part)
         for entry in entries(folder.path):
             if entry.name in _OF_THE_END:
                 entry.rmtree() if entry.is_dir() else entry.unlink()

@@ -19,10 +19,10 @@ from bdh.config.code import Inert
 from bdh.config.layers import Layer, binding_differences, nest
 from bdh.errors import Error, first_line, import_extra
 from bdh.migration import first_lineage, migrate, migrate_identity
+from bdh.runtime import locks
 from bdh.runtime.buckets import entries
 from bdh.runtime.files import is_remote, write_atomically, writing
 from bdh.runtime.listing import is_stray
-from bdh.runtime.locks import locked
 from bdh.training import checkpoints, stored_code
 from bdh.training.config import RunConfig
 from bdh.training.events import Record
@@ -37,7 +37,7 @@ IMPORTED = "imported"  # stands for the data of a run whose weights were trained
 
 RESULTS = {"config.json", "vocab.json", "code", "samples", "profile", "curves.png", "report.html", "wandb_id.txt"}
 RESULTS |= {"metrics.jsonl", "costs.jsonl", "starts.jsonl", "classes.json", FILE}
-WRITTEN = {*RESULTS, "run.json", "checkpoints", "wandb", ".lock"}
+WRITTEN = {*RESULTS, "run.json", "checkpoints", "wandb", *locks.FILES}
 LENGTH_KEYS = ("training.max_iters", "training.epochs")
 
 
@@ -193,11 +193,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other runs out, where the file system has locks."""
+        """Keeps other runs out."""
         with contextlib.ExitStack() as stack:
             try:
-                if not is_remote(self.path):
-                    stack.enter_context(locked(Path(self.path) / ".lock", wait=False))
+                stack.enter_context(locks.claimed(self.path))
             except TimeoutError:
                 raise Error(f"{self.path} is in use by another run; stop it, or choose another --workdir") from None
             yield

@@ -112,6 +112,29 @@ def test_a_signal_to_one_process_stops_both_and_damage_sends_both_back():
     np.testing.assert_allclose(losses("run")[: last + 1], losses("one"), atol=1e-4, rtol=0)
 
 
+_AS_ON_A_POD = """
+import sys, jax
+from bdh.cli import main
+from bdh.runtime import process
+
+def find_devices(config, find=process.find_devices):
+    devices = find(config)
+    jax._src.distributed.global_state.process_id = 1 - jax.process_index()
+    return devices
+
+process.find_devices = find_devices
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+@pytest.mark.slow
+def test_a_run_saves_and_resumes_where_process_ids_are_not_the_indices():
+    for steps in (3, 6):
+        sources = [*LANGUAGE, SIX_STEPS, mesh(1, 2), {"training": {"max_iters": steps, "checkpoint_frequency": 1}}]
+        train_in_two(sources, "run", program=("-c", _AS_ON_A_POD))
+    assert "Resuming at step 3" in Path("log.txt").read_text() and bdh.load("run").step == 6
+
+
 _COUNTING = """
 import sys, grain, jax, numpy as np, bdh
 
@@ -167,9 +190,7 @@ def joined(monkeypatch):
             patch.setattr(jax.config, "update", settings.__setitem__)
             patch.setattr(jax._src.distributed.config, "update", settings.__setitem__)
             patch.setattr(hosts.xla_bridge, "backends_are_initialized", lambda: False)
-            for pod in (hosts.clusters.GceTpuCluster, hosts.clusters.GkeTpuCluster):
-                patch.setattr(pod, "is_env_present", lambda: False)
-            hosts.join(None, None, None)
+            hosts.join(None, None, None, on_tpu=False)
             count = jax._src.distributed.global_state.num_processes
         return (count, settings.get("jax_cuda_visible_devices", "all")) if service.mock_calls else None
 
@@ -221,14 +242,6 @@ def test_no_process_loads_a_program_that_the_others_must_compile_with_it(platfor
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
         process.compilation_cache.reset_cache()
-
-
-@pytest.mark.parametrize(("names", "found"), [("a,b", "gketpu"), ("localhost", None)])
-def test_a_tpu_pod_is_detected_only_with_several_hosts(names, found, monkeypatch):
-    monkeypatch.setattr(hosts.clusters.GceTpuCluster, "is_env_present", lambda: False)
-    monkeypatch.setattr(hosts.clusters.GkeTpuCluster, "is_env_present", lambda: True)
-    monkeypatch.setattr(hosts.clusters.GkeTpuCluster, "get_process_count", lambda: len(names.split(",")))
-    assert hosts.detect_cluster({}) == found
 
 
 @pytest.mark.parametrize(

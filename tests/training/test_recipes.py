@@ -175,6 +175,14 @@ def test_a_lengthened_wsd_run_is_one_of_that_length_and_keeps_the_shorter_one():
     assert "24" in saved() and "lengthened from" not in bdh.compare("run").rows[0]
 
 
+def test_lengthening_keeps_a_shorter_run_that_differs_from_an_earlier_copy():
+    wsd = {"optimizer.lr_schedule.type": "wsd", "optimizer.lr_schedule.decay_fraction": 0.4}
+    short, other = train(wsd), train(wsd | {"seed": 1}, "run/length-20")
+    train(wsd | {"training.max_iters": 22})
+    assert_identical(bdh.load("run/length-20").variables, other.state.variables)
+    assert_identical(bdh.load("run/length-20-2").variables, short.state.variables)
+
+
 def test_an_own_optimizer_and_schedule_resume_with_trust_and_load_without():
     changes = {"optimizer.type": "own.py:signs", "optimizer.lr_schedule.type": "own.py:ramp", "optimizer.ema": 0.9}
     changes |= {"optimizer.lr_schedule.options.top": 0.01}
