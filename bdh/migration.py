@@ -41,6 +41,7 @@ _ADDED_BY_KIND: dict[str, dict[str, Json]] = {
             "decay": "fixed",
             "shifted_heads": 0,
             "memory_span": None,
+            "sparsity_penalty": 0.0,
         },
         "generation": {"stop": []},
     },

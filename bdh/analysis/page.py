@@ -3,13 +3,14 @@
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jinja2
 import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
+from bdh.analysis.selectivity import Selective
 from bdh.errors import Error
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
@@ -57,7 +58,7 @@ def coloured_text(tokens: Sequence[str], values: Float[np.ndarray, " T"]) -> Htm
         if token:  # a character of several bytes takes the highest of their values
             top, waiting = max(waiting, key=shades.__getitem__), []
             spans.append((token, 0.8 * shades[top], values[top]))
-    return _render("coloured_text", spans)
+    return _render("coloured_text", spans, low, high)
 
 
 def picture(figure: Figure, description: str) -> Html:
@@ -66,8 +67,7 @@ def picture(figure: Figure, description: str) -> Html:
     return _render("picture", base64.b64encode(data.getvalue()).decode(), description)
 
 
-def contexts(neurons: Mapping[int, Sequence[tuple[float, str, str]]]) -> Html:
-    """A table for each neuron: its values, the text before each, and the token."""
+def contexts(neurons: Sequence[Selective]) -> Html:
     return _render("contexts", neurons)
 
 

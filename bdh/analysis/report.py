@@ -9,6 +9,7 @@ import numpy as np
 from bdh.analysis import page, plots, synapses, walk
 from bdh.analysis.graph import check_has_graph, neuron_graph
 from bdh.analysis.reading import read
+from bdh.analysis.selectivity import selective_neurons
 from bdh.errors import Error
 from bdh.language.model import BDH
 from bdh.language.trained import LanguageModel
@@ -39,13 +40,16 @@ def _inside(lm: LanguageModel, text: str) -> Iterator[page.Html]:
     yield _surprise(reading.tokens, reading.surprise)
     yield page.section(
         "Activity",
-        "Darker tokens had more non-zero y, over all layers.",
+        "Darker tokens had a larger share of non-zero y, over all layers.",
         page.coloured_text(reading.tokens[:_COLOURED], reading.y_density.mean((0, 2))[:_COLOURED]),
     )
     yield page.section(
-        "Strong neurons",
-        "The neurons with the highest y in any layer, and the tokens at which they peaked.",
-        page.contexts({neuron: reading.contexts(neuron) for neuron in reading.strongest()}),
+        "Selective neurons",
+        "The first half of the text chose the neurons whose y best tells that a certain string has just been read. "
+        "The figures are from the second half, and so are the examples: each neuron's highest peaks, wherever they are."
+        if (selective := selective_neurons(lm, text))
+        else "The text is too short to choose neurons on one half and measure them on the other.",
+        page.contexts(selective),
     )
     yield from _unless_refused(check_has_graph, lm, "The neuron graph", _graph(lm))
     yield from _unless_refused(synapses.check_traceable, lm, "Synapses", _synapses(lm, text))

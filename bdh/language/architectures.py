@@ -32,7 +32,7 @@ class ModelConfig(BDHConfig):
     def unused(self) -> Iterator[Unused]:
         if self.type == "transformer":
             parts = "block memory decay activation relu_threshold detach_attention shifted_heads share_weights"
-            yield f"{parts} block_size fused_kernels", "model.type is transformer"
+            yield f"{parts} sparsity_penalty block_size fused_kernels", "model.type is transformer"
         yield from super().unused()
 
 

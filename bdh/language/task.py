@@ -72,8 +72,8 @@ class NextTokenTask(Task):
         tokens, targets = batch["tokens"], batch["targets"]
         mutable = ["intermediates", *changing(variables, context)]
         model = self.model.bind(variables, rngs={"dropout": context.key}, mutable=mutable)
-        # Padding comes last, so only a block's own losses have need of the mask.
-        mask = batch.get("mask") if self.config.model.own_block else None
+        # Padding comes last, so only the losses that a block adds have need of the mask.
+        mask = batch.get("mask") if self.config.model.own_block or self.config.model.sparsity_penalty else None
         predictions, state = predict(
             model,
             tokens,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from bdh.layer import kernels, parts, roles
+from bdh.layer import kernels, parts, roles, sparsity
 from bdh.layer.config import LayerConfig
 from bdh.layer.context import Context, State, density_samples
 from bdh.layer.memory.sequence import over_tokens
@@ -88,8 +88,10 @@ class Block(nn.Module, kw_only=True):  # type: ignore[call-arg]
         )
 
     def watch(self, name: str, values: Neurons, context: Context) -> Neurons:
-        """Lets an `edit` change x or y, and shows them to the logs and the analyses."""
+        """Lets an `edit` change x or y, shows them to the logs and the analyses, and adds y's sparsity penalty."""
         values = values if context.edit is None else context.edit(name, values)
+        if name == "y" and context.train and self.config.sparsity_penalty:
+            self.add_loss("sparsity", self.config.sparsity_penalty * sparsity.soft_density(values, context))
         if not self.is_initializing():
             self.sow("activity", name, values)
             self.sow("density", name, (density_samples(values, axis=2) != 0).mean((0, 3), dtype=jnp.float32))

@@ -64,6 +64,9 @@ class LayerConfig(Options):
     top_k: int | None = option(
         None, "The neurons of a head that activation top_k keeps; an eighth by default.", POSITIVE
     )
+    sparsity_penalty: float = option(
+        0.0, "The weight of a loss on the density of y, which scaling y does not change.", NON_NEGATIVE
+    )
     share_weights: bool = option(True, "All layers have the same weights, as in the paper, or else each its own.")
     shifted_heads: int = option(
         0, "This many heads, the last ones, store each value under the key of the token before.", NON_NEGATIVE
@@ -83,6 +86,11 @@ class LayerConfig(Options):
     def neurons(self) -> int:
         """N, of one head."""
         return self.mlp_internal_dim_multiplier * self.n_embd // self.n_head
+
+    @property
+    def most_active(self) -> int:
+        """Of a head's neurons, under the activation top_k."""
+        return self.top_k or max(self.neurons // 8, 1)
 
     @property
     def scheme(self) -> Scheme:

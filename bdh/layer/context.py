@@ -49,6 +49,7 @@ class Context:
     Attributes:
         inputs: (B, T, d) v before the first round.
         round: its number, from 0. It is an array only where each batch draws how many rounds it gets.
+        earlier: the v that each earlier round of this call gave. Vision and reasoning take one round a call.
         positions: (B, T) each token's number within its document.
         mask: (B, T) false on padding.
         reset: (B, T) true where a document starts.
@@ -68,6 +69,7 @@ class Context:
     stock: bool = struct.field(pytree_node=False, default=False)  # whether x is as the package's own block makes it
     sharded: bool = struct.field(pytree_node=False, default=False)  # whether other devices hold some of the neurons
     round: int | Int[Array, ""] = struct.field(pytree_node=False, default=0)
+    earlier: tuple[Float[Array, "B T d"], ...] = ()
     edit: Callable[[str, Array], Array] | None = struct.field(pytree_node=False, default=None)
 
     @property

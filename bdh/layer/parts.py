@@ -33,7 +33,7 @@ def products(config: LayerConfig) -> Products:
 
 def make_activation(config: LayerConfig) -> activations.Activation:
     if config.activation == "top_k":
-        return activations.TopK(config.top_k or max(config.neurons // 8, 1))
+        return activations.TopK(config.most_active)
     chosen: Any = value_of(config.activation)
     return functools.partial(_in_float32, chosen) if callable(chosen) else activations.ELEMENTWISE[chosen]
 

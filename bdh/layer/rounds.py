@@ -44,10 +44,10 @@ def run(
     """`weights` has one entry for all rounds, or one for each."""
     depth, weights, plan = block.config.n_layer, list(weights), context.plan
 
-    def one_round(number: PyTree, variables: Variables, v: Vectors, state: State) -> tuple[Vectors, PyTree]:
+    def one_round(number: PyTree, variables: Variables, v: Vectors, state: State, *earlier: Vectors) -> PyTree:
         round, seeds = extras.first_round + number, context.seeds and dropout.for_layer(context.seeds, number)
         edit = extras.edit and functools.partial(edits.edited, extras.edit, round)
-        own = context.replace(round=round, seeds=seeds, edit=edit)  # type: ignore[attr-defined]
+        own = context.replace(round=round, seeds=seeds, edit=edit, earlier=earlier)  # type: ignore[attr-defined]
         rngs = {} if extras.key is None else {"dropout": _fold_in(extras.key, number, context.rows[0])}
         result, sown = block.apply(variables, v, state, own, rngs=rngs, mutable=["density", "losses", *extras.mutable])
         after, state = _checked(block, result, v, state)
@@ -67,10 +67,12 @@ def run(
         outputs = [jax.tree.unflatten(structure, own) for own in zip(*map(jnp.unstack, leaves), strict=True)]
     else:
         traced_once, outputs = jax.jit(one_round), []
+        earlier: list[Vectors] = []
         for number in range(depth):
             call: Callable[..., PyTree] = functools.partial(traced_once if context.stock else one_round, number)
             call = jax.checkpoint(call, policy=KEEP_SUMS) if plan.recompute else call
-            v, (after, sown) = call(own := weights[number % len(weights)], v, state_of(number))
+            v, (after, sown) = call(own := weights[number % len(weights)], v, state_of(number), *earlier)
+            earlier += [] if context.stock else [v]
             weights[number % len(weights)] = {**own, **{name: sown[name] for name in own if name in extras.mutable}}
             outputs.append((after, sown))
 

@@ -65,6 +65,7 @@ class BDHLayer(nn.Module):
     activation: Code = LayerConfig.activation
     top_k: int | None = None
     relu_threshold: float = LayerConfig.relu_threshold
+    sparsity_penalty: float = LayerConfig.sparsity_penalty
     rotary_embedding: str = LayerConfig.rotary_embedding
     alibi_slopes: tuple[float, ...] | None = None
     memory_span: float | None = None
@@ -216,7 +217,7 @@ class BDHLayer(nn.Module):
                 block.memory.make_variables()
             else:
                 own = jax.tree.map(lambda leaf, number=number: leaf[:, number], state)
-                block(v, own, context.replace(round=number, sharded=False))  # type: ignore[attr-defined]
+                block(v, own, context.replace(round=number, earlier=(v,) * number, sharded=False))  # type: ignore[attr-defined]
 
     @nn.nowrap
     def _weights(self) -> list[dict[str, PyTree]]:
@@ -232,6 +233,8 @@ class BDHLayer(nn.Module):
             self.sow("intermediates", "density", jnp.stack([results.density["x"], results.density["y"]], -1))
         for name, values in results.activity.items():
             self.sow("activity", name, values)
+        if train and self.config.sparsity_penalty and "sparsity" not in results.losses:
+            raise Error('sparsity_penalty needs a block that passes its y through self.watch("y", y, context)')
         for name, total in results.losses.items() if train else ():
             self.sow("losses", name, Sum(jnp.where(counts, total, 0), counts * self.config.n_layer))
         for block, collections in zip(self._blocks(), results.changed, strict=True):

@@ -73,6 +73,7 @@ class ReasonerConfig(Options):
     relu_threshold: float = same_option(LayerConfig, "relu_threshold")
     activation: ActivationName | Code = same_option(LayerConfig, "activation")
     top_k: int | None = same_option(LayerConfig, "top_k")
+    sparsity_penalty: float = same_option(LayerConfig, "sparsity_penalty")
     block: Code | None = same_option(LayerConfig, "block")
     block_options: dict[str, object] = option({}, "The fields of that block.")
     dtype: DType = same_option(LayerConfig, "dtype")

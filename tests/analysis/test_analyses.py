@@ -216,3 +216,27 @@ def test_a_trained_model_merged_with_itself_gives_its_own_logits():
     )
     assert_close(two, one, 0.01)
     assert main(["merge", "one", "one", "--workdir=two"]) == 2
+
+
+def test_selective_neurons_are_chosen_on_one_half_and_measured_on_the_other():
+    lm, halves = untrained(), (TEXT[:300], TEXT[300:600])
+    inspect = jax.jit(functools.partial(lm.model.apply, method="inspect"))
+    first, second = (
+        np.asarray(inspect(lm.variables, lm.tokenizer.encode(half)[None])[2].y[0].max(0)) for half in halves
+    )
+
+    def marks(half, ending):
+        return np.array([half[: end + 1].endswith(ending) for end in range(len(half))])
+
+    endings = {halves[0][at : at + size] for at in range(298) for size in (1, 2, 3)}
+    common = np.array([each for ending in endings if (each := marks(halves[0], ending)).sum() >= 6])
+    found = bdh.analysis.selective_neurons(lm, TEXT[:600], count=4)
+    best = np.corrcoef(common, first.T[first.any(0)])[: len(common), len(common) :].max()
+    assert np.corrcoef(marks(halves[0], found[0].ending), first[:, found[0].neuron])[0, 1] == pytest.approx(best, 1e-4)
+    assert len({each.neuron for each in found}) == len({each.ending for each in found}) == 4
+    for each in found:
+        y, marked = second[:, each.neuron], marks(halves[1], each.ending)
+        figures = np.corrcoef(y, marked)[0, 1], y[marked].mean(), y[~marked].mean(), y.max()
+        assert (each.correlation, each.there, each.elsewhere, each.examples[0][0]) == pytest.approx(figures, abs=1e-3)
+        assert halves[1][: y.argmax() + 1].endswith("".join(each.examples[0][1:]))
+    assert bdh.analysis.selective_neurons(lm, "ab") == []

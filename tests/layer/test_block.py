@@ -19,13 +19,13 @@ SLOPES = np.array([0.7, 0.05])
 
 
 def made(**options):
-    model = bdh.BDH(bdh.BDHConfig(**SIZES, rotary_embedding="rope_alibi", alibi_slopes=tuple(SLOPES), **options))
+    model = bdh.BDH(bdh.BDHConfig(**SIZES | options, rotary_embedding="rope_alibi", alibi_slopes=tuple(SLOPES)))
     variables, rng = jax.device_get(jax.jit(model.init)(jax.random.key(0), TOKENS[:1, :1])), np.random.default_rng(0)
     moved = jax.tree.map(lambda w: np.float32(w + 0.3 * rng.standard_normal(w.shape)), variables["params"])
     return model, {**variables, "params": moved}
 
 
-def stock_round(w, v, window=None):
+def stock_round(w, v, window=None, gate=1):
     """With a `window`, softmax attention takes the place of the Hebbian sum."""
     x, ages = np.maximum(v @ w["encoder"], 0), np.subtract.outer(range(len(v)), range(len(v)))
     keys = np.stack([x[:, t] @ rope_matrix(t, 12).T for t in range(len(v))], 1)
@@ -35,7 +35,7 @@ def stock_round(w, v, window=None):
         weights = np.exp(scores / np.sqrt(12)) * decay * (ages <= window)
         weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     y = np.maximum(layer_norm(weights @ v) @ w["encoder_v"], 0) * x
-    return layer_norm(v + layer_norm((y @ w["decoder"]).sum(0)))
+    return layer_norm(v + gate * layer_norm((y @ w["decoder"]).sum(0)))
 
 
 def gate_of(w, v):

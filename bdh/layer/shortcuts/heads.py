@@ -12,6 +12,8 @@ from bdh.layer.block import Block, Vectors
 from bdh.layer.context import Context, State
 from bdh.layer.rounds import KEEP_SUMS
 
+_MEANS = ("density", "losses")  # the collections whose values are means over the heads
+
 
 class HeadByHead(Block):
     """The stock update is a sum over heads, each term of which is the update of a block with that one head."""
@@ -37,8 +39,8 @@ class HeadByHead(Block):
             variables = {"params": params, "constants": {"memory": {"decay": {"slopes": slopes}}}}
             before = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), State(rho, key=key))
             local = context.replace(seeds=context.seeds and context.seeds._replace(neurons=neurons), bias=bias)  # type: ignore[attr-defined]
-            (update, after), sown = block.apply(variables, v, before, local, method="update", mutable="density")
-            return update, (jax.tree.map(lambda leaf: leaf[:, 0], after), sown["density"])
+            (update, after), sown = block.apply(variables, v, before, local, method="update", mutable=_MEANS)
+            return update, (jax.tree.map(lambda leaf: leaf[:, 0], after), sown)
 
         outputs = []
         for shifted, heads, keys in ((0, slice(plain), None), (1, slice(plain, self.heads), key)):
@@ -47,9 +49,10 @@ class HeadByHead(Block):
                 outputs += _each(functools.partial(one, shifted), own, context.plan.recompute)
 
         updates, rest = zip(*outputs, strict=True)
-        states, densities = zip(*rest, strict=True)
-        for name in ("x", "y"):
-            self.sow("density", name, sum(each[name][0] for each in densities) / self.heads)
+        states, sown = zip(*rest, strict=True)
+        for collection, means in jax.tree.map(lambda *each: sum(each) / self.heads, *sown).items():
+            for name, (mean,) in means.items():
+                self.sow(collection, name, mean)
         rho, key = (_stacked([getattr(each, name) for each in states]) for name in ("rho", "key"))
         return functools.reduce(jnp.add, updates), State(rho, key=key)
 
