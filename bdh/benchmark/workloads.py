@@ -5,11 +5,12 @@ Imports are local, so that a PyTorch process carries no JAX and its memory is it
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from bdh.benchmark.cases import DROPOUT, VOCABULARY, Glimpses, Shape
+from bdh.benchmark.cases import VOCABULARY, Glimpses, Shape
 
 Work = Callable[[], int]
 
@@ -25,13 +26,14 @@ def start_jax(backend: str) -> list[Any]:
     from bdh.runtime.config import RuntimeConfig
 
     devices = process.start(RuntimeConfig(backend=backend))
+    devices = devices if devices[0].platform == "cpu" else devices[:1]  # as PyTorch has: all cores, or one accelerator
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold
     jax.config.update("jax_default_device", devices[0])
     return devices
 
 
 def matmul(_: Shape, backend: str) -> Work:
-    """Large square products in the model's dtype on every device. It counts FLOPs."""
+    """Large square products in the model's dtype, on the model's devices. It counts FLOPs."""
     import jax
 
     from bdh.layer.chips import product_dtype
@@ -108,32 +110,49 @@ gather = functools.partial(_glimpses, direct=False)
 map_coordinates = functools.partial(_glimpses, direct=True)
 
 
-def _torch_setup(shape: Shape, backend: str) -> tuple[Any, Any, Callable[[], Any]]:
-    """Weights, tokens, and a context that multiplies in the dtype that ours would."""
+def torch_dtype(device: str) -> Any:
+    """What `model.dtype=auto` is there."""
     import torch
 
-    from bdh.benchmark.torch_baseline import random_weights
+    if device == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _torch_setup(shape: Shape, backend: str) -> tuple[Any, Any, Callable[[], Any]]:
+    """The model, tokens, and a context that multiplies in the dtype that ours would.
+
+    It is called as the official code computes: with the whole score matrix, and without a state.
+    """
+    import torch
+
+    from bdh.pytorch.torch_bdh import BDH, Options
 
     device = "cpu" if backend == "cpu" else "cuda"
-    half = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    tokens = torch.tensor(_random_tokens(shape.rows, shape.length + 1), device=device)
-    return random_weights(shape, device), tokens, lambda: torch.autocast(device, torch.bfloat16, enabled=half)
+    sizes = (VOCABULARY, shape.layers, shape.width, shape.heads, shape.neurons // shape.heads)
+    model = BDH(Options(*sizes, dropout=shape.dropout)).to(device)
+    precision = functools.partial(torch.autocast, device, torch_dtype(device)) if device != "cpu" else nullcontext
+    return model, torch.tensor(_random_tokens(shape.rows, shape.length + 1), device=device), precision
 
 
 def _torch_training(shape: Shape, backend: str, compiled: bool) -> Work:
     import torch
 
-    from bdh.benchmark.torch_baseline import loss
+    model, tokens, precision = _torch_setup(shape, backend)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1)
+    scaler = torch.amp.GradScaler(enabled=torch_dtype(tokens.device.type) == torch.float16)
 
-    weights, tokens, precision = _torch_setup(shape, backend)
-    optimizer = torch.optim.AdamW(weights.values(), 1e-3, weight_decay=0.1)
+    def loss(tokens: Any) -> Any:
+        return torch.nn.functional.cross_entropy(model(tokens[:, :-1])[0].flatten(0, 1), tokens[:, 1:].flatten())
+
     forward = torch.compile(loss) if compiled else loss
 
     def step() -> int:
         with precision():
-            value = forward(weights, tokens[:, :-1], tokens[:, 1:], shape.layers, DROPOUT)
-        value.backward()
-        optimizer.step()
+            value = forward(tokens)
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         value.item()  # waits for the device
         return shape.rows * shape.length
@@ -146,15 +165,15 @@ torch_compiled = functools.partial(_torch_training, compiled=True)
 
 
 def torch_decode(shape: Shape, backend: str) -> Work:
+    """Each token recomputes its whole prefix, as in the official code."""
     import torch
 
-    from bdh.benchmark.torch_baseline import logits
-
-    weights, tokens, precision = _torch_setup(shape, backend)
+    model, tokens, precision = _torch_setup(shape, backend)
+    model.eval()
 
     def token() -> int:
         with torch.no_grad(), precision():
-            best = logits(weights, tokens[:, :-1], shape.layers)[:, -1].topk(3)
+            best = model(tokens[:, :-1])[0][:, -1].topk(3)
             best.indices.gather(1, best.values.float().softmax(-1).multinomial(1)).item()
         return 1
 

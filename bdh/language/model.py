@@ -260,6 +260,6 @@ class BDH(TokenModel):
 
 def refuse_variant(model: TokenModel, what: str, **allowed: tuple[object, ...] | None) -> None:
     """Raises unless this is `BDH` itself, with the paper's parts or the `allowed` ones."""
-    if type(model) is not BDH:
-        raise Error(f"{what} cannot serve model.type={type(model).__name__}")
-    stock.refuse(model.config, what, **allowed)
+    name = "transformer" if getattr(model.config, "type", None) == "transformer" else type(model).__name__
+    if others := [f"model.type={name}"] * (type(model) is not BDH) + stock.departures(model.config, **allowed):
+        raise Error(f"{what} cannot serve {' or '.join(others)}")

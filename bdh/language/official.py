@@ -9,7 +9,7 @@ import numpy as np
 from bdh.errors import Error
 from bdh.language.model import BDH, BDHConfig, TokenModel, refuse_variant
 from bdh.layer import stock
-from bdh.layer.positions import SCHEMES, default_frequencies, pope
+from bdh.layer.positions import SCHEMES, default_frequencies
 from bdh.training.task import Variables
 
 _NAMES = ("embed.weight", "encoder", "encoder_v", "decoder", "lm_head")
@@ -109,18 +109,7 @@ def from_official(state_dict: Mapping[str, object], n_layer: int = 6, **options:
 def to_official(model: TokenModel, variables: Variables) -> dict[str, np.ndarray]:
     """The official state dict, if the official code computes the same function from it."""
     config = model.config
-    if getattr(config, "type", None) == "transformer":
-        raise Error("the official code is BDH, so it cannot run model.type=transformer")
-    refuse_variant(model, "export to the official code")
-    if config.rotary_embedding != "rope":
-        lacks = "PoPE" if config.scheme.rotate is pope else "decay" if config.scheme.decays else "such scheme"
-        raise Error(
-            f"the official code has no {lacks}, so it cannot run model.rotary_embedding={config.rotary_embedding}"
-        )
-    if config.relu_threshold:
-        raise Error(
-            f"the official code has no threshold, so it cannot run model.relu_threshold={config.relu_threshold}"
-        )
+    refuse_variant(model, "the official code", rotary_embedding=("rope",), relu_threshold=(0,))
     params, layer = variables["params"], variables["params"]["layer"]
     arrays = (
         params["embed"],

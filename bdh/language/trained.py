@@ -1,6 +1,7 @@
 """A trained language model, ready to use."""
 
 import hashlib
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
@@ -20,7 +21,7 @@ from bdh.language.scoring import Score, Scorer
 from bdh.language.tokenizers import TokenIds, Tokenizer
 from bdh.layer.edits import Edit, with_edit
 from bdh.training.run_folder import PathLike
-from bdh.training.task import Variables
+from bdh.training.task import Variables, describe
 
 
 def _texts(given: object, name: str) -> list[str]:
@@ -40,9 +41,12 @@ class LanguageModel:
             raise Error(f"vocab.json has {tokenizer.vocab_size} tokens, but the weights have {vocab_size}")
         self.model = make_model(config.model, vocab_size, config.training.block_size)
         self.variables, self.tokenizer, self.step = jax.device_put(variables), tokenizer, step
-        self._defaults, self._digested = config.generation, (list[object](), "")
+        self._config, self._digested = config, (list[object](), "")
         self._sampler = Sampler(self.model, tokenizer, config.dataset.marks_ends, config.dataset.has_answers)
         self._scorer = Scorer(self.model, tokenizer)
+
+    def __repr__(self) -> str:
+        return describe(f"{type(self.model).__name__} language", self.variables, self.step)
 
     @property
     def _digest(self) -> str:
@@ -62,7 +66,8 @@ class LanguageModel:
 
     def _options(self, max_tokens: int | None, changes: dict[str, object], state: TextState | None) -> GenerationConfig:
         changes = changes if max_tokens is None else {**changes, "max_tokens": max_tokens}
-        defaults = to_dict(self._defaults) | ({} if self._checked(state) is None else {"prompt": ""})
+        defaults = to_dict(self._config.generation) | ({} if self._checked(state) is None else {"prompt": ""})
+        defaults["max_tokens"] = defaults["max_tokens"] or GenerationConfig.max_tokens  # 0 only spared the run a sample
         report_unused(options := resolve(GenerationConfig, [Source("", defaults), Source("", nest(changes))]))
         return in_effect(options)
 
@@ -148,8 +153,10 @@ class LanguageModel:
         """
         config = self._options(max_tokens, options, state)
         prompt = config.prompt if prompt is None else prompt
+        pieces = self._sampler.stream(with_edit(self.variables, edit), [prompt], config, state)
+        first = list(itertools.islice(pieces, 1))  # so that any warning comes before the text
         yield prompt
-        for [piece] in self._sampler.stream(with_edit(self.variables, edit), [prompt], config, state):
+        for [piece] in itertools.chain(first, pieces):
             yield piece
 
     def read(self, text: str, *, state: TextState | None = None, edit: Edit | None = None) -> TextState:

@@ -1,8 +1,9 @@
 """Importing official weights as a run, and exporting a run."""
 
+import contextlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import jax
 
 from bdh.config.options import to_dict
 from bdh.errors import Error
-from bdh.language import tokenizers
+from bdh.language import hub_folder, tokenizers
 from bdh.language.config import LanguageConfig
 from bdh.language.official import from_official, to_official
 from bdh.language.text.corpus import vocabulary_path
@@ -20,7 +21,7 @@ from bdh.layer import stock
 from bdh.runs import configs, exports, loading, privacy, trust
 from bdh.runs.saving import unused_folder
 from bdh.runtime import process
-from bdh.runtime.files import replacing
+from bdh.runtime.files import replacing, write_atomically
 from bdh.training import checkpoints
 from bdh.training.checkpoints import Which
 from bdh.training.lineage import FILE, Lineage
@@ -93,30 +94,46 @@ def export_weights(
     raw: bool = False,
     trust_code: bool = False,
 ) -> Path:
-    """Writes safetensors: the whole model, or under the official names with the layers and vocabulary in a note."""
+    """Writes safetensors, whole or under the official names, or a folder for transformers."""
     path = Path(output).expanduser()
-    if path.suffix.lower() != ".safetensors":
+    if format not in ("official", "native", "transformers"):
+        raise Error(f"--format must be official, native or transformers, not {format!r}")
+    if format == "transformers":
+        if path.suffix.lower() == ".safetensors" or path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise Error(f"--format=transformers needs a new or empty folder as --output, not {path}")
+    elif path.suffix.lower() != ".safetensors":
         raise Error(f"--output must end in .safetensors, not {path.name}")
-    if format not in ("official", "native"):
-        raise Error(f"--format must be official or native, not {format!r}")
     folder = exports.open_model(workdir)
     folder.identity()
-    with replacing(path) as draft:
-        if format == "native":
+    if format == "native":
+        with replacing(path) as draft:
             exports.write(folder, *checkpoints.load_variables(folder.checkpoints, which, raw), draft, trust_code)
-        else:
-            _write_official(
-                folder, loading.open_language_run(folder.path, which, raw=raw, trust_code=trust_code), draft
-            )
+        return path
+    trained = loading.open_language_run(folder.path, which, raw=raw, trust_code=trust_code)
+    if format == "official":
+        with replacing(path) as draft:
+            _write_official(folder, trained, draft)
+        return path
+    lines = (line for line in folder.history() if (line["split"], line["step"]) == ("valid", trained.step) and not raw)
+    with _suggesting("--format=native writes any model, for bdh.load."):
+        files = hub_folder.files(trained, next(lines, None))
+    for name, content in files.items():
+        write_atomically(path / name, content)
     return path
+
+
+@contextlib.contextmanager
+def _suggesting(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{error}\n{cure}") from error
 
 
 def _write_official(folder: RunFolder, trained: LanguageModel, path: Path) -> None:
     options = trained.model.config
-    try:
+    with _suggesting("--format=transformers serves more, for PyTorch, and --format=native any model, for bdh.load."):
         tensors = to_official(trained.model, jax.device_get(trained.variables))
-    except Error as error:
-        raise Error(f"{error}\n--format=native writes any model, for bdh.load.") from error
     tokenizer = privacy.public_config(folder.stored_config())["dataset"]["tokenizer"]
     notes = {"n_layer": str(options.n_layer), "tokenizer": json.dumps(tokenizer), "vocab": trained.tokenizer.to_json()}
     write_weights(path, tensors, notes)

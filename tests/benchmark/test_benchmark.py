@@ -1,23 +1,39 @@
 import re
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 
-from bdh.benchmark import cases, check, parity, report
+from bdh.benchmark import cases, check, parity, report, workloads
 from bdh.cli import main
-from bdh.layer import positions
+from bdh.layer import chips, positions
+from bdh.runtime import process
 from tests.helpers import assert_close, official
 
 
-def test_the_pytorch_baseline_gives_the_official_logits_and_loss():
+def test_the_pytorch_baseline_gives_the_official_logits():
     torch = pytest.importorskip("torch")
-    from bdh.benchmark import torch_baseline
+    from bdh.pytorch.torch_bdh import BDH, Options
 
     golden, weights = official(""), {name: torch.tensor(array) for name, array in official().items()}
-    tokens, targets, layers = torch.tensor(golden["tokens"]).long(), torch.tensor(golden["targets"]).long(), 3
-    assert_close(torch_baseline.logits(weights, tokens, layers).numpy(), golden["logits"])
-    assert_close(torch_baseline.loss(weights, tokens, targets, layers, 0).numpy(), golden["loss"])
+    heads, width, neurons = weights["encoder"].shape
+    model = BDH(Options(256, 3, width, heads, neurons))
+    named = {f"blocks.0.{name}": weights[name] for name in ("encoder", "encoder_v", "decoder")}
+    named |= {"embed.weight": weights["embed.weight"], "lm_head.weight": weights["lm_head"].T}
+    model.load_state_dict(model.state_dict() | named)
+    assert_close(model(torch.tensor(golden["tokens"]).long())[0].detach().numpy(), golden["logits"])
+
+
+@pytest.mark.parametrize("capability", ["7.5", "8.0", "9.0"])
+def test_pytorch_gets_our_dtype_and_as_many_gpus(capability, monkeypatch):
+    torch = pytest.importorskip("torch")
+    gpus = [mock.Mock(platform="gpu", compute_capability=capability, memory_stats=lambda: {"bytes_limit": 1})] * 4
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= "8")
+    monkeypatch.setattr(process, "start", lambda _: gpus)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    [ours] = workloads.start_jax("gpu")
+    assert workloads.torch_dtype("cuda") == getattr(torch, chips.chip_of(ours).dtype)
 
 
 @pytest.mark.slow

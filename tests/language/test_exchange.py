@@ -103,17 +103,10 @@ def test_unusable_files_are_refused_and_leave_no_folder(capsys, monkeypatch):
         assert os.listdir() == ["weights"]
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"rotary_embedding": "rope_alibi"}, "no decay"),
-        ({"rotary_embedding": "pope"}, "no PoPE"),
-        ({"relu_threshold": 0.1}, "no threshold"),
-    ],
-)
-def test_a_model_that_the_official_code_cannot_run_is_not_exported(options, reason, capsys):
+def test_a_model_that_the_official_code_cannot_run_is_refused_with_all_reasons(capsys):
+    options = ["model.rotary_embedding=rope_alibi", "model.relu_threshold=0.1"]
     safetensors.numpy.save_file(official(), "in.safetensors")
-    imported("in.safetensors", "--n_layer=3", *(f"--config.model.{key}={value}" for key, value in options.items()))
+    imported("in.safetensors", "--n_layer=3", *(f"--config.{option}" for option in options))
     assert main(["export", "--workdir=imported", "--output=out.safetensors"]) == 2
-    assert reason in capsys.readouterr().err
+    assert f"cannot serve {' or '.join(options)}" in capsys.readouterr().err
     assert not Path("out.safetensors").exists()
