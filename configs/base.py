@@ -27,5 +27,5 @@ def get_config():
             "grad_clip_norm": 1.0,
             "lr_schedule": {"type": "cosine", "warmup_steps": 50},
         },
-        "generation": {"prompt": "def ", "max_tokens": 400, "temperature": 0.8, "top_k": 20},
+        "generation": {"max_tokens": 400, "temperature": 0.8, "top_k": 20},
     }

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -94,14 +94,18 @@ def _cells(rows: Rows, column: Column, for_paper: bool) -> list[str]:
     return [cell(column.heading or heading), *("" if row[name] is None else text(row) for row in rows)]
 
 
-def _csv(rows: Rows, columns: Sequence[Column]) -> str:
-    """With a column for each number."""
-
+def csv_line(values: Iterable[Json]) -> str:
     def field(value: Json) -> Json:  # a spreadsheet runs a text that starts with one of these
-        if isinstance(value, int | float) and not isinstance(value, bool):
+        if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
             return value
         return re.sub(r"^(?=\s*[-=+@]|[\t\r])", "'", _spelled(value))
 
+    csv.writer(text := io.StringIO()).writerow(map(field, values))
+    return text.getvalue().removesuffix("\r\n")
+
+
+def _csv(rows: Rows, columns: Sequence[Column]) -> str:
+    """With a column for each number."""
     table: dict[str, list[Json]] = {}
     for name, kind, heading, _ in columns:
         if kind == "seeds":
@@ -112,10 +116,7 @@ def _csv(rows: Rows, columns: Sequence[Column]) -> str:
             table[(heading or name) + part] = [
                 _spelled(None) if kind == "setting" and row[name] is None else row[name + part] for row in rows
             ]
-    text = io.StringIO()
-    lines = [table, *zip(*table.values(), strict=True)]
-    csv.writer(text, lineterminator="\n").writerows(["" if v is None else field(v) for v in line] for line in lines)
-    return text.getvalue()
+    return "".join(csv_line(line) + "\n" for line in [table, *zip(*table.values(), strict=True)])
 
 
 def _marked_up(text: str, format: str, bold: bool) -> str:

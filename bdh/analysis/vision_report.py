@@ -1,5 +1,6 @@
 """One self-contained page about a vision run."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -12,11 +13,13 @@ from bdh.analysis import page
 from bdh.analysis.vision_activity import Activity, activities
 from bdh.training.events import Record
 from bdh.training.loggers.plots import new_figure, plot_curves
+from bdh.vision import confusion
 from bdh.vision import pictures as drawing
 from bdh.vision.saccade.trained import SaccadeModel
 from bdh.vision.trained import VisionModel
 
 _NEURONS, _PATCHES, _MAPPED, _ROUNDS = 16, 10, 3, 6
+_NAMED, _MISTAKES = 40, 12
 
 
 def _density(found: Sequence[Activity], unit: str) -> Figure:
@@ -106,14 +109,42 @@ def _inside(model: VisionModel, pictures: Sequence[Image.Image]) -> Iterator[pag
         yield page.section("Attention", "What the marked patch reads; each map is scaled to its own peak.", *maps)
 
 
+def _classes(model: VisionModel, pictures: Sequence[Image.Image], truths: Sequence[str]) -> Iterator[page.Html]:
+    chances, counts = model.predict(pictures), collections.defaultdict[str, collections.Counter](collections.Counter)
+    guesses = [model.classes[index] for index in chances.argmax(1)]
+    for true, guess in zip(truths, guesses, strict=True):
+        counts[true][guess] += 1
+    wrong = [index for index in np.argsort(-chances.max(1)) if guesses[index] != truths[index]]
+    names = ", ".join(model.classes[:_NAMED]) + ", …" * (len(model.classes) > _NAMED)
+    explanation = f"Its {len(model.classes):,} classes are {names}. It gets {len(wrong)} of these images wrong."
+    yield page.section("Classes", explanation, page.picture(confusion.figure(dict(counts)), "The confusion matrix"))
+    if shown := wrong[:_MISTAKES]:
+        figure = new_figure(12, 2.5 * -(-len(shown) // 6))
+        for place, index in enumerate(shown):
+            axes = figure.add_subplot(-(-len(shown) // 6), 6, place + 1, xticks=[], yticks=[])
+            axes.imshow(pictures[index])
+            title = f"{truths[index][:20]}, taken for\n{guesses[index][:16]} ({chances[index].max():.0%})"
+            axes.set_title(title, size=9, parse_math=False)
+        yield page.section(
+            "Worst mistakes", "The wrong answers that it is surest of.", page.picture(figure, "Mistakes")
+        )
+
+
 def render(
-    model: VisionModel, name: str, history: Sequence[Record], pictures: Sequence[Image.Image], origin: str
+    model: VisionModel,
+    name: str,
+    history: Sequence[Record],
+    pictures: Sequence[Image.Image],
+    truths: Sequence[str],
+    origin: str,
 ) -> str:
-    """`origin` says where the pictures are from."""
+    """`truths` has the pictures' classes, if those are the model's. `origin` says where the pictures are from."""
     vision, sections = model._config.vision, []
     if history:
         curves = page.picture(plot_curves(history), "Training curves")
         sections.append(page.section("Training", "From metrics.jsonl.", curves))
+    if truths and model._readout:
+        sections += _classes(model, pictures, truths)
     body = "A vision transformer, which has no neurons to show"
     if vision.type == "bdh":
         sections += _inside(model, pictures)

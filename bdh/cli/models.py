@@ -67,14 +67,19 @@ def analyze(flags: argparse.Namespace) -> None:
     print(analyses.analyze(flags.workdir, text, flags.step, trust_code=flags.trust_code))
 
 
-@command("predict PHOTO…", *_MODEL)
+@command(
+    "predict PHOTO…",
+    *_MODEL,
+    flag("top_k", "how many classes for each image; 1 by default", type=int, default=1),
+    flag("format", "text (the default), or csv", default="text"),
+)
 def predict(flags: argparse.Namespace) -> None:
     """Print the class of each image, in files or folders, with its probability."""
     from bdh.runs import labelling
 
     _start_runtime(flags)
     model = labelling.vision_model(flags.workdir, flags.step, flags.trust_code)
-    for line in labelling.predictions(model, flags.words[1:]):
+    for line in labelling.predictions(model, flags.words[1:], flags.top_k, flags.format.lower()):
         print(line)
 
 
@@ -164,11 +169,11 @@ def import_weights(flags: argparse.Namespace) -> None:
     "export",
     *_MODEL,
     _RAW,
-    flag("output", "a .safetensors file", required=True, metavar="FILE"),
-    flag("format", "official (the default), or native, which bdh.load takes", default="official"),
+    flag("output", "a .safetensors file, or for transformers a new folder", required=True, metavar="PATH"),
+    flag("format", "official (the default); native, which bdh.load takes; or transformers", default="official"),
 )
 def export_weights(flags: argparse.Namespace) -> None:
-    """Write a run as one safetensors file: for the official code, or whole."""
+    """Write a run for the official code, for bdh.load, or for Hugging Face's transformers."""
     from bdh.runs import exchange
 
     format = flags.format.lower()

@@ -1,6 +1,7 @@
 """The commands that train, and those that prepare for it or sum it up."""
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -78,7 +79,7 @@ def show_data(flags: argparse.Namespace) -> None:
 )
 def sweep(flags: argparse.Namespace) -> None:
     """Train every combination of the --vary values, or resume that."""
-    from bdh.runs import sweeps
+    from bdh.runs import comparing, sweeps
 
     index = flags.index or os.environ.get("SLURM_ARRAY_TASK_ID", "all")
     if index.lower() != "all" and not index.isdecimal():
@@ -91,6 +92,9 @@ def sweep(flags: argparse.Namespace) -> None:
         index=int(index) if index.isdecimal() else None,
         trust_code=flags.trust_code,
     )
+    if not index.isdecimal() and (done := [trial.workdir for trial in trials if not trial.error]):
+        with contextlib.suppress(Error):  # such as for runs without a common metric; `bdh compare` says why
+            print(comparing.compare(done).table("terminal"), end="")
     if failed := [f"\n{trial.workdir.name}: {first_line(trial.error)}" for trial in trials if trial.error]:
         raise Error(f"{len(failed)} of {len(trials)} runs failed; the same command tries them again{''.join(failed)}")
 

@@ -16,7 +16,7 @@ from bdh.reasoning import drawing, files
 from bdh.reasoning.config import MOST_ROUNDS, ReasoningConfig
 from bdh.reasoning.model import Puzzles, Reasoner, Thought, think
 from bdh.reasoning.rules import Board
-from bdh.training.task import Variables
+from bdh.training.task import Variables, describe
 
 _CPU_CELLS, _ACCELERATOR_CELLS = 4 * 81, 512 * 81  # that are solved at once
 
@@ -35,8 +35,7 @@ class ReasoningModel:
         self.model, self.variables, self.step = Reasoner(config.model, self._rules), variables, step
 
     def __repr__(self) -> str:
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.variables["params"]))
-        return f"<{self._rules.name} model of {size:,} parameters, at step {self.step}>"
+        return describe(self._rules.name, self.variables, self.step)
 
     def solve(self, puzzles: Iterable[str], rounds: int | None = None) -> list[str]:
         """The network's answers, right or wrong. Nothing searches, checks or repairs them.

@@ -62,7 +62,7 @@ def _own_data(folder: RunFolder, trust_code: bool) -> Any:
 
 
 def default_text(
-    folder: RunFolder, lm: LanguageModel, trust_code: bool, tokens: int = 2000, split: str = "validation"
+    folder: RunFolder, lm: LanguageModel, trust_code: bool, tokens: int = 4000, split: str = "validation"
 ) -> tuple[str, str]:
     """A text to read, and where it is from."""
     try:
@@ -88,21 +88,23 @@ def default_text(
 
 def _default_pictures(
     folder: RunFolder, size: int, trust_code: bool, count: int = 128
-) -> tuple[list[Image.Image], str]:
-    """Pictures to look at, and where they are from."""
+) -> tuple[list[Image.Image], list[str], str]:
+    """Pictures to look at, their classes if they are the run's own, and where they are from."""
     try:
-        listing, origin = sources.locate(_own_data(folder, trust_code).dataset, size).val, "from the validation split"
+        source = sources.locate(_own_data(folder, trust_code).dataset, size)
+        listing, classes, origin = source.val, source.names, "from the validation split"
     except Error as error:
         logger.warning("The run's data are out of reach, so the model sees generated shapes: %s", error)
-        listing, origin = sources.locate(ImagesConfig(), size).val, "generated shapes"
-    pictures = []
+        listing, classes, origin = sources.locate(ImagesConfig(), size).val, (), "generated shapes"
+    pictures, truths = [], []
     for index in np.random.default_rng(0).permutation(len(listing.items))[:count]:
         with contextlib.suppress(Unreadable, TooLarge):
             pictures.append(listing.open(listing.items[index]))
             pictures[-1].thumbnail((_LARGEST, _LARGEST))
+            truths += [classes[listing.labels[index]]] if len(classes) > 1 else []
     if not pictures:
         raise Error("none of the run's validation images can be read")
-    return pictures, origin
+    return pictures, truths, origin
 
 
 def analyze(

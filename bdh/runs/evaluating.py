@@ -209,5 +209,7 @@ def evaluate(
         if isinstance(task, VisionTask):
             model = kind_named(config.kind).open(config, folder, with_edit(variables, edit), step)
             record |= probe_metrics(task, model, baselines)
+        if given or any(key.startswith(("dataset.", "training.", "task.")) for key in stated):
+            del record["epoch"]  # which would count passes over data that never trained
         trained_on = bool(leaks) if leaks or lineage.complete else None
         return record | dict(zip(("data", "scored", "unit"), task._held_out(), strict=True), trained_on=trained_on)

@@ -106,6 +106,8 @@ def _locate(source: str) -> Path | None:
 
 def open_model(source: PathLike) -> RunFolder:
     """A run folder, a file from `write`, or a hub repository that holds one."""
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"this needs a run, or the path of a run folder or an export, not a {type(source).__name__}")
     path = _locate(os.fspath(source))
     if path is None:
         return RunFolder(source)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from bdh.analysis.tables import csv_line
 from bdh.errors import Error
 from bdh.runs import loading
 from bdh.runtime.files import replacing
-from bdh.runtime.listing import files_under
 from bdh.training.checkpoints import Which
 from bdh.training.run_folder import PathLike
 from bdh.vision.data import decoding
@@ -29,23 +29,10 @@ def vision_model(workdir: PathLike, step: Which, trust_code: bool) -> VisionMode
     return model
 
 
-def _image_files(places: Sequence[str]) -> list[Path]:
-    """A file that is named counts whatever its extension."""
-    files = []
-    for place in (Path(each).expanduser() for each in places):
-        if not place.exists():
-            raise Error(f"{place} does not exist")
-        for file in files_under(place) if place.is_dir() else [place]:
-            if file == place or file.suffix.lower() in decoding.extensions() | decoding.HEIC:
-                files.append(file)
-            else:
-                logger.warning("Skipping %s: not an image's extension", file)
-    return files
-
-
 def _summaries(model: VisionModel, places: Sequence[str]) -> Iterator[tuple[list[Path], np.ndarray]]:
     """Of the readable images, a batch at a time."""
-    files, waiting, done, reported = _image_files(places), list[Path](), 0, time.monotonic()
+    files = [file for place in places for file in model.files(place)]
+    waiting, done, reported = list[Path](), 0, time.monotonic()
 
     def pixels(file: Path) -> decoding.Pixels:
         try:
@@ -87,9 +74,17 @@ def write_embeddings(model: VisionModel, places: Sequence[str], output: PathLike
     return target
 
 
-def predictions(model: VisionModel, places: Sequence[str]) -> Iterator[str]:
-    """A line for each image: its path, its likeliest class and that class's probability, with tabs between."""
+def predictions(model: VisionModel, places: Sequence[str], top_k: int = 1, format: str = "text") -> Iterator[str]:
+    """A line for each image: its path, and its likeliest classes, each with its probability. Text has tabs between."""
     model._check_classifies()
+    if format not in ("text", "csv"):
+        raise Error(f"--format must be text or csv, not {format!r}")
+    if not 0 < top_k <= len(model.classes):
+        raise Error(f"--top_k must be from 1 to the model's {len(model.classes)} classes, not {top_k}")
+    line = csv_line if format == "csv" else "\t".join
+    if format == "csv":
+        yield line(["path", *(f"{name}_{rank + 1}" for rank in range(top_k) for name in ("class", "probability"))])
     for names, summaries in _summaries(model, places):
         for name, chances in zip(names, model._probabilities(summaries), strict=True):
-            yield f"{name}\t{model.classes[chances.argmax()]}\t{chances.max():.4f}"
+            best = np.argsort(-chances, kind="stable")[:top_k]
+            yield line([str(name), *(cell for each in best for cell in (model.classes[each], f"{chances[each]:.4f}"))])

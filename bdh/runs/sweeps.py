@@ -163,7 +163,7 @@ def sweep(
     for number, (trial, own, place) in enumerate(planned):
         if index not in (None, number):
             continue
-        logger.info("Run %d of 0 to %d: %s", number, len(planned) - 1, trial.workdir.name)
+        logger.info("Run %d of %d (--index=%d): %s", number + 1, len(planned), number, trial.workdir.name)
         try:
             run = training.train_as_stated(own, RunFolder(trial.workdir), place=place)
             trial = dataclasses.replace(trial, metrics=run.metrics)

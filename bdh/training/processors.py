@@ -32,10 +32,12 @@ class Processor:
     summarize: Callable[[Mapping[str, float]], Mapping[str, float]] = dict
     sums: Sums = dataclasses.field(default_factory=dict)
     latest: dict[str, Record] = dataclasses.field(default_factory=dict)
+    last_step: int = 0
 
     def emit(self, event: Event) -> None:
         match event:
             case Start():
+                self.last_step = event.total_steps
                 for sink in self.sinks:
                     sink.on_start(event)
             case Item():
@@ -80,7 +82,7 @@ class Processor:
                 sums[name] = sums.get(name, 0.0) + value * metrics["count"]
         for sink in self.sinks:
             sink.on_item(dataclasses.replace(event, metrics=metrics))
-        if event.split == "train" and event.step % self.log_frequency == 0:
+        if event.split == "train" and (event.step % self.log_frequency == 0 or event.step in (1, self.last_step)):
             self._record(event.step, "train", event.epoch, self._reported(means), skipped=metrics.get("skipped", 0))
 
     def _reported(self, means: Mapping[str, float]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from jaxtyping import PyTree
 from bdh.config import to_dict
 from bdh.errors import Error
 from bdh.runtime import hosts
+from bdh.runtime.buckets import appears
 from bdh.runtime.mesh import describe_mesh
 from bdh.training import checkpoints, lengths, provenance
 from bdh.training.checkpoints import Checkpointer, Progress
@@ -52,6 +54,10 @@ class Run:
     workdir: epath.Path
     state: TrainState = dataclasses.field(repr=False)
     history: list[Record] = dataclasses.field(repr=False)
+
+    def __fspath__(self) -> str:
+        """So a run stands for its folder, as in `bdh.load(run)`."""
+        return os.fspath(self.workdir)
 
     @property
     def metrics(self) -> dict[str, Record]:
@@ -108,9 +114,11 @@ def train(
         state, progress = _resumed(trainer, checkpointer) or (_first_state(trainer, inherited), Progress())
         progress.kept = sorted({*progress.kept, *hosts.on_leader(lambda: _kept_before(home, options))})
         hosts.on_leader(prepare)
-        if hosts.anyone(not (home.path / "run.json").exists()):
+        if hosts.anyone(not (hosts.is_leader() or appears(home.path / "run.json"))):
             raise Error(f"not every process sees {home.path}; choose a --workdir on a shared file system or a bucket")
 
+        if not progress.step:
+            _report_cut_warmup(trainer)
         stopwatch = Stopwatch()
         everyone = [*_standard_sinks(home, trainer, progress.step, stopwatch), *sinks] if hosts.is_leader() else []
         processor = Processor(everyone, options.log_frequency, task.summarize, progress.sums)
@@ -198,6 +206,18 @@ def _first_state(trainer: Trainer, inherited: Variables | None) -> TrainState:
     )
     average = None if state.average is None else jax.tree.map(jnp.copy, variables["params"])
     return state._replace(variables=variables, average=average)
+
+
+def _report_cut_warmup(trainer: Trainer) -> None:
+    options, steps = trainer.config.optimizer, trainer.total_steps
+    plan = options.lr_schedule
+    if plan and steps < 4 * (warmup := plan.warmup_steps or 0) and plan.type in ("constant", "cosine", "linear", "wsd"):
+        highest = jax.jit(lambda: jnp.max(trainer.rate(jnp.arange(min(steps, warmup)))))()
+        if (share := float(highest) / (plan.initial_lr or options.learning_rate)) < 0.7:
+            logger.warning(
+                "A run of %d steps reaches only %.0f%% of its learning rate; lower %swarmup_steps from %d",
+                *(steps, 100 * share, plan.prefix, warmup),
+            )
 
 
 def evaluate(trainer: Trainer, variables: Variables, step: int, edits: PyTree = None) -> Record:

@@ -93,6 +93,12 @@ def with_added_losses(outputs: Outputs, changed: Variables) -> Outputs:
     return dataclasses.replace(outputs, loss=loss, metrics={**outputs.metrics, **added}, updates=updates)
 
 
+def describe(kind: str, variables: Variables, step: int) -> str:
+    """How a loaded model prints."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+    return f"<{kind} model of {size:,} parameters, at step {step:,}>"
+
+
 def changing(variables: Variables, context: Context) -> list[str]:
     """The collections that a step may change in a model of ours."""
     return ["losses", *(name for name in variables if name not in _FIXED)] if context.train else []

@@ -1,10 +1,12 @@
 """Which classes a model takes for which."""
 
 import collections
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Float
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 
 from bdh.training.loggers.plots import new_figure
 from bdh.vision.data.images import Images
@@ -26,7 +28,7 @@ def count(model: VisionModel, images: Images) -> Confusion:
     return counts
 
 
-def picture(counts: Confusion) -> Float[np.ndarray, "height width 3"]:
+def figure(counts: Mapping[str, Mapping[str, int]]) -> Figure:
     """Of many classes, those that take part in the most errors."""
     errors = collections.Counter(dict.fromkeys(counts, 0))
     for true, row in counts.items():
@@ -37,8 +39,8 @@ def picture(counts: Confusion) -> Float[np.ndarray, "height width 3"]:
     shares = matrix / np.array([[sum(counts.get(true, {"": 1}).values())] for true in names])
 
     side = 3 + 0.36 * min(len(names), _MOST_NUMBERED)
-    figure = new_figure(side, side)
-    axes, labels = figure.subplots(), [name[:_NAME_LENGTH] for name in names]
+    drawn = new_figure(side, side)
+    axes, labels = drawn.subplots(), [name[:_NAME_LENGTH] for name in names]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set_xticks(range(len(names)), labels, rotation=90, parse_math=False)
     axes.set_yticks(range(len(names)), labels, parse_math=False)
@@ -47,6 +49,10 @@ def picture(counts: Confusion) -> Float[np.ndarray, "height width 3"]:
     for row, column in np.argwhere(matrix * (len(names) <= _MOST_NUMBERED)):
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(matrix[row, column]), ha="center", va="center", color=colour, size=8)
-    canvas = FigureCanvasAgg(figure)
+    return drawn
+
+
+def picture(counts: Confusion) -> Float[np.ndarray, "height width 3"]:
+    canvas = FigureCanvasAgg(figure(counts))
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3] / 255

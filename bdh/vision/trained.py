@@ -1,6 +1,7 @@
 """A trained vision encoder, ready to use."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,12 +16,15 @@ from jaxtyping import Float, PyTree, UInt8
 from PIL import Image
 
 from bdh.errors import Error
-from bdh.training.task import Variables
+from bdh.runtime.listing import files_under
+from bdh.training.task import Variables, describe
 from bdh.vision.augment import normalize
 from bdh.vision.config import VisionConfig
-from bdh.vision.data.decoding import OwnSize, Pixels, mipmap_texels, read_image, to_rgb
+from bdh.vision.data.decoding import HEIC, OwnSize, Pixels, extensions, mipmap_texels, read_image, to_rgb
 from bdh.vision.data.sources import numbered
 from bdh.vision.encoder import Encoder, Features, Mode, Rollout
+
+logger = logging.getLogger(__name__)
 
 _BATCH = 64
 _BATCH_PIXELS = 1 << 25  # of a batch of pictures at their own size
@@ -45,12 +49,16 @@ class VisionModel:
         self.model: Any = Encoder(config.vision)
         self.variables = jax.device_put({name: own["encoder"] for name, own in variables.items() if "encoder" in own})
 
+    def __repr__(self) -> str:
+        return describe(f"{self._config.mode.type} vision", self.variables, self.step)
+
     def embed(self, images: Any, *, steps: int | None = None, patches: bool = False) -> np.ndarray:
         """Turns images into feature vectors.
 
         Args:
             images: an array (B, H, W, C) or (B, H, W), of uint8 or of floats in [0, 1]; or a list of
-                such arrays, paths or Pillow images, of any sizes. Each is resized and cropped as in validation.
+                such arrays, paths or Pillow images, of any sizes; or a folder, in the order of `files`. Each is
+                resized and cropped as in validation.
             steps: rounds of the layer; validation's by default.
             patches: whether to give a vector for each patch, in place of one for the image.
 
@@ -85,6 +93,32 @@ class VisionModel:
         """
         self._check_classifies()
         return self._probabilities(self.embed(images))
+
+    @staticmethod
+    def files(place: str | os.PathLike[str]) -> list[Path]:
+        """Lists a folder's images, as `embed`, `predict` and the commands take them.
+
+        Args:
+            place: a folder, whose subfolders count too; or one file, whatever its extension.
+
+        Returns:
+            The paths, sorted.
+
+        Example:
+            >>> Path("photos").mkdir()
+            >>> Image.new("RGB", (8, 8)).save("photos/black.png")
+            >>> [path.name for path in VisionModel.files("photos")]
+            ['black.png']
+        """
+        if not (place := Path(place).expanduser()).exists():
+            raise Error(f"{place} does not exist")
+        files, known = [], extensions() | HEIC
+        for file in files_under(place) if place.is_dir() else [place]:
+            if file == place or file.suffix.lower() in known:
+                files.append(file)
+            else:
+                logger.warning("Skipping %s: not an image's extension", file)
+        return files
 
     def _check_classifies(self) -> None:
         if not self._readout:
@@ -133,7 +167,9 @@ class VisionModel:
 
     def _batches(self, images: Any) -> Iterator[tuple[list[tuple[int, int]], Inputs]]:
         """The pictures that `embed` takes, a few at a time: each one's width and height, and the model's inputs."""
-        if isinstance(images, str | os.PathLike | Image.Image):
+        if isinstance(images, str | os.PathLike) and Path(images).expanduser().is_dir():
+            images = self.files(images)
+        elif isinstance(images, str | os.PathLike | Image.Image):
             images = [images]
         elif getattr(images, "ndim", 4) not in (3, 4):
             raise Error(f"images must have the shape (B, H, W, C), not {images.shape}")

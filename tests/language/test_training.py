@@ -103,3 +103,19 @@ def test_a_large_vocabulary_never_holds_all_logits(monkeypatch):
     result, work_space = measure()
     assert_close(result, expected, 1e-5)
     assert work_space < 4 * targets.size * 500 / 3
+
+
+def test_a_short_run_logs_its_ends_says_what_its_warm_up_cost_and_can_be_used(capsys):
+    changes = {"training": {"max_iters": 6, "log_frequency": 100}, "optimizer.lr_schedule.warmup_steps": 5}
+    run = bdh.train(tiny(changes), "run")
+    assert [line["step"] for line in run.history if line["split"] == "train"] == [1, 6]
+    share = max((step + 1) / 5 * (1 + np.cos(np.pi * step / 6)) / 2 for step in range(5))
+    assert f"reaches only {share:.0%} of its learning rate" in capsys.readouterr().err
+
+    lm = bdh.load(run)
+    assert repr(lm).startswith("<BDH language model of") and len(lm.generate("3")) == 257
+    assert next(lm.stream("龍")) == "龍" and "not in the vocabulary" in capsys.readouterr().err
+    Path("other.txt").write_text("4 dragons hatch")
+    assert "epoch" in bdh.evaluate(run) and "epoch" not in bdh.evaluate(run, data="other.txt")
+    with pytest.raises(bdh.Error, match="not a dict"):
+        bdh.load({})

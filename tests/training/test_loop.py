@@ -20,7 +20,7 @@ def test_a_task_of_ones_own_learns_and_leaves_a_whole_run(capsys):
     run = train({"training.max_iters": 62, "training.log_frequency": 10, "training.eval_frequency": 25}, None)
     np.testing.assert_allclose(run.state.params["w"], SLOPE, atol=0.2)
     assert run.workdir.parent == Path("runs").resolve()
-    assert [record["step"] for record in lines(run, "train")] == [10, 20, 30, 40, 50, 60]
+    assert [record["step"] for record in lines(run, "train")] == [1, 10, 20, 30, 40, 50, 60, 62]
     assert [record["step"] for record in lines(run, "valid")] == [25, 50, 62]
     assert run.metrics["valid"] == json.loads((run.workdir / "metrics.jsonl").read_text().splitlines()[-1])
     assert run.metrics["valid"]["x"] == pytest.approx(POINTS[:19].mean(), abs=1e-6)  # weighted by batch size

@@ -1,4 +1,7 @@
+import csv
+import html
 import json
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from bdh.analysis import vision_activity, vision_report
 from bdh.cli import main
 from bdh.runs.configs import compose
 from bdh.runs.warm_start import inherited_variables
+from bdh.training.run_folder import RunFolder
 from bdh.training.trainer import Trainer
 from bdh.vision import probes
 from bdh.vision.objectives.classify import ClassifyTask, mixing_weights
@@ -186,3 +190,28 @@ def test_analyze_writes_a_page_for_patches_and_for_glimpses(trained, _saccade_ru
         text = bdh.analyze(run).read_text()
         assert all(f"<h2>{title}</h2>" in text for title in ("Training", "Sparsity", "Strong neurons", "Attention"))
     assert json.loads((trained / "run/classes.json").read_text()) == list(COLOURS)
+
+
+def test_the_best_classes_of_a_folder_as_csv_and_in_the_library(trained, capsys):
+    Path("new").mkdir()
+    for name, colour in zip(("=a,1", "b", "c"), COLOURS.values(), strict=True):
+        Image.new("RGB", (9, 9), colour).save(f"new/{name}.png")
+    model, folder = bdh.load(trained / "run"), Path("new").resolve()
+    chances = model.predict(folder)
+    os.chdir(folder)
+    assert main(["predict", ".", f"--workdir={trained / 'run'}", "--top_k=2", "--format=CSV"]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [(row["path"], row["class_1"]) for row in rows] == list(
+        zip(("'=a,1.png", "b.png", "c.png"), COLOURS, strict=True)
+    )
+    assert [float(row["probability_2"]) for row in rows] == pytest.approx(np.sort(chances)[:, -2], abs=1e-4)
+    assert repr(model).startswith("<classify vision model of")
+
+
+def test_the_report_has_the_classes_and_the_worst_mistakes(trained):
+    model, pictures = bdh.load(trained / "run"), [Image.new("RGB", (9, 9), colour) for colour in COLOURS.values()]
+    first, second, _ = COLOURS
+    page = "".join(vision_report._classes(model, pictures, [first, second, first]))
+    assert f"classes are {html.escape(', '.join(COLOURS))}. It gets 1 of" in page and "Worst mistakes" in page
+    curves = bdh.analysis.plot_curves(list(RunFolder(trained / "run").history()))
+    assert [axes.get_title() for axes in curves.axes if "accuracy" in axes.get_title()] == ["accuracy"]

@@ -66,6 +66,8 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
     """
     records = [record for record in history if record["split"] in _SPLITS]
     logged = dict.fromkeys(["loss", *(name for record in records for name in record if name not in _NOT_DRAWN)])
+    if all(record.get("top5_accuracy", 1) == 1 for record in records):  # as with five classes or fewer
+        logged.pop("top5_accuracy", None)
     parts = [name.removesuffix("/loss") for name in logged if name.endswith("/loss")]
     drawn = [name for name in logged if name.partition("/")[0] not in parts or name.endswith("/loss")]
     names = list(dict.fromkeys(f"{match[1]}_k" if (match := _SERIES.fullmatch(name)) else name for name in drawn))
@@ -79,7 +81,7 @@ def plot_curves(history: Sequence[Record]) -> "Figure":
             own = [record for record in records if record["split"] == split]
             pairs = [(record["step"], record.get(name)) for record in own] if name in drawn else _series(own, name)
             if points := [(place, value) for place, value in pairs if value is not None]:
-                steps, values = zip(*points, strict=True)
+                (steps, values), marker = zip(*points, strict=True), marker or "." * (len(points) == 1)
                 axes.plot(steps, values, color=f"C{colour}", label=split, marker=marker, markersize=3, linewidth=width)
         axes.grid(alpha=0.3)
         if index == 0 and axes.lines:
