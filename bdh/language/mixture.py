@@ -44,8 +44,9 @@ class Mixture:
 
     @property
     def held_out(self) -> tuple[str, int, str]:
-        names = "; ".join(f"{name}: {rows.held_out[0]}" for name, rows in self._parts.items())
-        return names, sum(rows.held_out[1] for rows in self._parts.values()), "tokens"
+        data, counts, units = zip(*(rows.held_out for rows in self._parts.values()), strict=True)
+        names = "; ".join(f"{name}: {own}" for name, own in zip(self._parts, data, strict=True))
+        return names, sum(counts), " and ".join(dict.fromkeys(units))
 
     def row_shares(self) -> dict[str, float]:
         """Rows of whole documents end in padding, so it takes more of them to make a share of the tokens."""

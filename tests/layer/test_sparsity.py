@@ -1,5 +1,8 @@
 """The penalty on y, and the primed block, against NumPy."""
 
+import json
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +24,7 @@ def penalty(model, variables, params=None, **options):
 def written_out(params, length=None):
     weights = jax.tree.map(np.float64, {**params["layer"], "embed": params["embed"], "lm_head": params["lm_head"]})
     y = np.stack([forward([weights], row[:length], n_layer=2, slopes=SLOPES).y for row in TOKENS])
-    return 0.5 * np.mean(y.mean(-1) ** 2 / np.maximum((y**2).mean(-1), 1e-300))
+    return 0.5 * np.mean(y / np.maximum(y + np.sqrt((y**2).mean(-1, keepdims=True)) / 2, 1e-300))
 
 
 @pytest.mark.parametrize(
@@ -54,9 +57,11 @@ def test_the_penalty_makes_y_sparse_on_any_mesh_and_stays_out_of_validation():
         return bdh.train(tiny(changes | {"training.max_iters": 30}), f"{weight}-{neuron}").metrics
 
     plain, sparse, sharded = run(0, 1, 1), run(3, 1, 1), run(3, 2, 2)
-    assert sparse["valid"]["y_density"] < 0.6 * plain["valid"]["y_density"]
+    assert max(sparse["valid"]["y_density"], sharded["valid"]["y_density"]) < 0.6 * plain["valid"]["y_density"]
     assert sparse["train"]["sparsity"] > 0 and "sparsity" not in {*sparse["valid"], *plain["train"]}
-    assert sharded["train"]["loss"] == pytest.approx(sparse["train"]["loss"], abs=2e-3)
+    whole, split = (json.loads(Path(f"3-{n}/metrics.jsonl").read_text().splitlines()[0]) for n in (1, 2))
+    for name in ("loss", "sparsity", "grad_norm"):  # of the first step; later, rounding decides which neurons fire
+        assert split[name] == pytest.approx(whole[name], rel=1e-5)
 
 
 def test_a_block_that_hides_its_y_cannot_take_the_penalty():
