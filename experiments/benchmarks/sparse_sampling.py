@@ -2,8 +2,8 @@
 
     python experiments/benchmarks/sparse_sampling.py DENSE_RUN SPARSE_RUN
 
-Only a large model skips its silent neurons. So each run is also timed with 64 copies of every neuron, which changes neither
-its logits nor its densities. The runs take turns.
+Only a large model skips its silent neurons. So each run is also timed with 64 copies of every neuron, which changes
+neither its logits nor its densities. The runs take turns.
 """
 
 import statistics
@@ -38,4 +38,4 @@ for copies in (1, 64):
     models = {run: with_copies(run, copies) for run in sys.argv[1:]}
     _, *turns = ([speed(lm) for lm in models.values()] for _ in range(1 + TURNS))
     for run, speeds in zip(models, zip(*turns, strict=True), strict=True):
-        print(f"{run} × {copies}: {statistics.median(speeds):,.0f} tokens/s, from {min(speeds):,.0f} to {max(speeds):,.0f}")
+        print(f"{run} × {copies}: {statistics.median(speeds):.0f} tokens/s, {min(speeds):.0f} to {max(speeds):.0f}")
