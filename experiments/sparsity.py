@@ -13,7 +13,7 @@ import bdh
 PLAIN = {"model.sparsity_penalty": 0}
 WAYS = {  # the key that varies, its values, and what else changes
     "penalty": ("model.sparsity_penalty", [0, 0.48, 1.3], {}),
-    "top_k": ("model.top_k", [64, 44], {**PLAIN, "model.activation": "top_k"}),
+    "top_k": ("model.top_k", [64], {**PLAIN, "model.activation": "top_k"}),
     "threshold": ("model.relu_threshold", [0.1, 0.25], PLAIN),
     "AdamW, weight decay": ("optimizer.weight_decay", [0.1, 1.0], {**PLAIN, "optimizer.type": "adamw"}),
 }

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import bdh
 from bdh.language.trained import LanguageModel
 
-TOKENS, TURNS = 256, 5
+TOKENS, TURNS = 64, 5
 
 
 def with_copies(run, copies):
@@ -34,7 +34,7 @@ def speed(lm):
     return TOKENS / (time.perf_counter() - start)
 
 
-for copies in (1, 64):
+for copies in (64, 1):
     models = {run: with_copies(run, copies) for run in sys.argv[1:]}
     _, *turns = ([speed(lm) for lm in models.values()] for _ in range(1 + TURNS))
     for run, speeds in zip(models, zip(*turns, strict=True), strict=True):
