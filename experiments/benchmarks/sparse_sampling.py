@@ -9,6 +9,7 @@ neither its logits nor its densities. The runs take turns.
 import statistics
 import sys
 import time
+from dataclasses import replace
 
 import jax.numpy as jnp
 
@@ -19,13 +20,14 @@ TOKENS, TURNS = 64, 5
 
 
 def with_copies(run, copies):
-    lm, multiplier = bdh.load(run), "model.mlp_internal_dim_multiplier"
-    config = bdh.load_config(f"{run}/config.json", {multiplier: copies * lm.model.config.mlp_internal_dim_multiplier})
+    lm = bdh.load(run)
+    multiplier = copies * lm.model.config.mlp_internal_dim_multiplier
+    config = replace(lm._config, model=replace(lm._config.model, mlp_internal_dim_multiplier=multiplier))
     layer, frequencies = lm.variables["params"]["layer"], lm.variables["constants"]["layer"]["frequencies"]
     wide = {name: matrix.repeat(copies, 1 if name == "decoder" else 2) for name, matrix in layer.items()}
     constants = {"layer": {"frequencies": jnp.repeat(frequencies, copies)}}
     variables = {"params": {**lm.variables["params"], "layer": wide}, "constants": constants}
-    return LanguageModel(bdh.LanguageTask(config).config, variables, lm.tokenizer, lm.step)
+    return LanguageModel(config, variables, lm.tokenizer, lm.step)
 
 
 def speed(lm):
