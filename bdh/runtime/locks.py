@@ -62,6 +62,8 @@ def claimed(folder: epath.Path) -> Iterator[None]:
     with contextlib.nullcontext(False) if is_remote(folder) else locked(Path(folder, ".lock"), wait=False) as alone:
         if (found := _read(owner)) is not None and not (alone and found.startswith(f"{this_host()} ")):
             _outlast(owner, found)
+        if is_remote(folder):
+            time.sleep(1)  # a bucket takes one write of a name a second, and the last owner may just have made one
         with writing(folder):
             owner.write_text(_signature())
         (heart := threading.Thread(target=beat, daemon=True)).start()
