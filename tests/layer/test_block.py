@@ -25,17 +25,21 @@ def made(**options):
     return model, {**variables, "params": moved}
 
 
-def stock_round(w, v, window=None, gate=1):
+def stock_update(w, v, window=None, power=1):
     """With a `window`, softmax attention takes the place of the Hebbian sum."""
     x, ages = np.maximum(v @ w["encoder"], 0), np.subtract.outer(range(len(v)), range(len(v)))
-    keys = np.stack([x[:, t] @ rope_matrix(t, 12).T for t in range(len(v))], 1)
+    keys = np.stack([x[:, t] ** power @ rope_matrix(t, 12).T for t in range(len(v))], 1)
     scores, decay = keys @ keys.mT, np.exp(-SLOPES[:, None, None] * abs(ages)) * (ages > 0)
     weights = scores * decay
     if window:
         weights = np.exp(scores / np.sqrt(12)) * decay * (ages <= window)
         weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     y = np.maximum(layer_norm(weights @ v) @ w["encoder_v"], 0) * x
-    return layer_norm(v + gate * layer_norm((y @ w["decoder"]).sum(0)))
+    return (y @ w["decoder"]).sum(0)
+
+
+def stock_round(w, v, window=None, gate=1):
+    return layer_norm(v + gate * layer_norm(stock_update(w, v, window)))
 
 
 def gate_of(w, v):

@@ -1,4 +1,4 @@
-"""The penalty on y, and the primed block, against NumPy."""
+"""The penalty on y, and the primed and sharp blocks, against NumPy."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ import pytest
 import bdh
 from bdh.layer.chips import Chip
 from tests.helpers import assert_close, tiny
-from tests.layer.test_block import SLOPES, made, stock_round
+from tests.layer.test_block import SLOPES, made, stock_round, stock_update
 from tests.layer.test_parts import TOKENS
 from tests.numpy_bdh import forward, layer_norm
 
@@ -83,3 +83,16 @@ def test_the_primed_block_gates_its_update_and_merges_the_rounds_logits(shared):
         v = stock_round(w, v, gate=2 / (1 + np.exp(-v @ w["gate"] - w["gate_bias"])))
         logits.append(v @ params["lm_head"])
     assert_close(jax.jit(model.apply)(variables, jnp.asarray(TOKENS))[0][0], np.tensordot(w["merge"], logits, 1))
+
+
+@pytest.mark.parametrize(("power", "pre_norm"), [(2, True), (2, False), (1, True)])
+def test_the_sharp_block_has_a_power_of_x_for_keys_and_norms_before_its_update(power, pre_norm):
+    model, variables = made(block=bdh.Sharp, block_options={"power": power, "pre_norm": pre_norm})
+    params = jax.tree.map(np.float64, variables["params"])
+    v = layer_norm(params["embed"][TOKENS[0]])
+    for _ in range(2):
+        update = stock_update(params["layer"], layer_norm(v) if pre_norm else v, power=power)
+        v = v + update if pre_norm else layer_norm(v + layer_norm(update))
+    logits = (layer_norm(v) if pre_norm else v) @ params["lm_head"]
+    first, state = jax.jit(model.apply)(variables, TOKENS[:, :5])
+    assert_close(np.vstack([first[0], jax.jit(model.apply)(variables, TOKENS[:, 5:], state)[0][0]]), logits)

@@ -1,0 +1,42 @@
+"""The block that translates best."""
+
+from bdh.layer import parts
+from bdh.layer.block import Block, Vectors
+from bdh.layer.context import Context, State
+
+
+class Sharp(Block):
+    """Squared keys, and a transformer's residual connection. Name it as `model.block=bdh:Sharp`.
+
+        a = memory(x², LN(v))
+        v ← v + update(LN(v))          and LN after the last round
+
+    Nearly half of x is non-zero, so any two tokens' keys overlap, and a recalls a blur of all of them. Squaring leaves
+    the recall to the strongest neurons. The memory is still Hebbian, and of a fixed size.
+
+    Attributes:
+        power: of x in the keys and queries. The paper's is 1.
+        pre_norm: false gives the paper's v ← LN(v + LN(update)).
+
+    Example:
+        >>> import bdh, jax
+        >>> layer, v = bdh.BDHLayer(8, n_layer=2, block=bdh.Sharp), jax.random.normal(jax.random.key(0), (1, 5, 8))
+        >>> sorted(layer.init(jax.random.key(0), v)["params"])
+        ['decoder', 'encoder', 'encoder_v']
+    """
+
+    power: int = 2
+    pre_norm: bool = True
+
+    def __call__(self, v: Vectors, state: State, context: Context) -> tuple[Vectors, State]:
+        if not self.pre_norm:
+            return super().__call__(v, state, context)
+        update, state = self.update(self.norm(v), state, context)
+        return self.norm(v + update) if len(context.earlier) == self.config.n_layer - 1 else v + update, state
+
+    def update(self, v: Vectors, state: State, context: Context) -> tuple[Vectors, State]:
+        multiply = parts.products(self.config)
+        x = self.watch("x", self.activation(multiply.to_neurons(v, self.encoder)), context)
+        a, state = self.memory(x**self.power, v, state, context)
+        y = self.watch("y", self.activation(multiply.to_neurons(self.norm(a), self.encoder_v)) * x, context)
+        return context.sum_over_shards(multiply.from_neurons(self.dropout(y, context), self.decoder)), state
