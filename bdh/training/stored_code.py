@@ -20,6 +20,7 @@ T = TypeVar("T", bound=Options)
 OF_TRAINING = {"optimizer.type": "optimizer", "optimizer.lr_schedule.type": "lr_schedule", "task.type": "task"}
 _OF_MODELS = ("model.type", "model.block", "model.memory", "model.activation", "vision.block", "vision.activation")
 _FOLDERS = {key: key.partition(".")[2] for key in _OF_MODELS} | OF_TRAINING
+_OUR_BLOCKS = ("bdh:Block", "bdh:Primed", "bdh:Sharp")  # which need no trust, and never come from the folder
 
 
 def _own_parts(config: Options) -> dict[str, code.Code]:
@@ -91,6 +92,8 @@ def _copy(folder: epath.Path, key: str, text: str) -> bytes | None:
 
 def load(folder: epath.Path, key: str, text: str, trust_code: bool) -> Reference:
     """Runs the stored copy of a part, or imports it if it is an installed library's."""
+    if key.endswith(".block") and text in _OUR_BLOCKS:
+        return code.load(text, key)
     content = _copy(folder, key, text)
     if not trust_code:
         stored = "" if content is None else f" Read {folder / _place(key, text)} first."

@@ -161,6 +161,15 @@ def test_a_built_in_variant_needs_no_trust_and_every_use_has_its_parts(changes):
     check_every_use_agrees(bdh.load("run"))
 
 
+@pytest.mark.parametrize("block", ["bdh:Sharp", bdh.Primed])
+def test_our_own_blocks_need_no_trust_and_no_folder_can_stand_in_for_them(block):
+    bdh.train(config({"model.block": block}), "run")
+    Path("run/code/block").mkdir(parents=True)
+    Path("run/code/block/bdh.py").write_text("open('ran', 'w')")
+    check_every_use_agrees(bdh.load("run"))
+    assert not Path("ran").exists()
+
+
 def test_what_cannot_serve_a_variant_names_it(run, capsys):
     lm, part = bdh.load(run, trust_code=True), "cannot serve model.memory=mine.py:Elaborate"
     with pytest.raises(bdh.Error, match=f"synapse traces {part}"):
