@@ -11,7 +11,6 @@ from .layer.block import Block as Block
 from .layer.losses import added_losses as added_losses
 from .layer.memory.base import Memory as Memory
 from .layer.primed import Primed as Primed
-from .layer.sharp import Sharp as Sharp
 from .layer.roles import param as param
 from .layer.stack import BDHLayer as BDHLayer
 from .runs.analyses import analyze as analyze

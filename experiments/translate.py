@@ -19,6 +19,7 @@ parser.add_argument("runs", nargs="+", type=Path)
 parser.add_argument("--source", type=Path, default="multi30k/val.de.gz", help="named as NAME.LANGUAGE.gz")
 parser.add_argument("--target", type=Path, default="multi30k/val.en.gz")
 parser.add_argument("--max_tokens", type=int, default=80, help="of a translation")
+parser.add_argument("--trust_code", action="store_true", help="for runs with a block of your own")
 flags = parser.parse_args()
 
 files = (flags.source, flags.target)
@@ -28,7 +29,7 @@ prompts = [f"<F:{source_language}>{source}<T:{target_language}>" for source in s
 answers = [target + "\n" for target in targets]
 
 for run in flags.runs:
-    lm, results = bdh.load(run), {"run": str(run)}
+    lm, results = bdh.load(run, trust_code=flags.trust_code), {"run": str(run)}
     for name, contexts in {"right source": prompts, "wrong source": prompts[1:] + prompts[:1]}.items():
         nats = sum(float(score.losses.sum()) for score in lm.score(answers, contexts))
         results[f"nats a byte, {name}"] = round(nats / len("".join(answers).encode()), 3)

@@ -20,7 +20,7 @@ T = TypeVar("T", bound=Options)
 OF_TRAINING = {"optimizer.type": "optimizer", "optimizer.lr_schedule.type": "lr_schedule", "task.type": "task"}
 _OF_MODELS = ("model.type", "model.block", "model.memory", "model.activation", "vision.block", "vision.activation")
 _FOLDERS = {key: key.partition(".")[2] for key in _OF_MODELS} | OF_TRAINING
-_OUR_BLOCKS = ("bdh:Block", "bdh:Primed", "bdh:Sharp")  # which need no trust, and never come from the folder
+_OUR_BLOCKS = ("bdh:Block", "bdh:Primed")  # which need no trust, and never come from the folder
 
 
 def _own_parts(config: Options) -> dict[str, code.Code]:

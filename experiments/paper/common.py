@@ -17,6 +17,11 @@ _CPU = {
     "optimizer": {"type": "muon", "learning_rate": 1.2e-2},
     "generation.max_tokens": 0,
 }
+_LONG = {  # the paper's optimizer, and as many neurons as an hour of one core allows
+    "model": {"n_layer": 3, "n_embd": 64, "mlp_internal_dim_multiplier": 64},
+    "training": {"block_size": 128, "batch_size": 4, "max_iters": 6400, "eval_frequency": 400, "eval_batches": 12},
+    "optimizer": {"type": "adamw", "learning_rate": 6e-3, "weight_decay": 0.1, "lr_schedule.type": "wsd"},
+}
 _TEST = {
     "dataset.tokenizer.type": "byte",
     "model": {"n_layer": 2, "n_embd": 16, "n_head": 2, "mlp_internal_dim_multiplier": 2, "alibi_slopes": [0.3, 0.05]},
@@ -24,9 +29,10 @@ _TEST = {
     "optimizer": {"type": "adamw", "learning_rate": 0.02, "lr_schedule": {"warmup_steps": 2}},
     "runtime.mesh": {"data": 1, "neuron": 1},
 }
-SIZES = {"test": [_CPU, _TEST], "cpu": [_CPU], "paper": ["paper"]}
+SIZES = {"test": [_CPU, _TEST], "cpu": [_CPU], "long": [_CPU, _LONG], "paper": ["paper"]}
 LAYERS = {
     "paper": {"model": {"shifted_heads": 0, "memory_span": None}},
+    "sparse": {"model": {"shifted_heads": 0, "memory_span": None, "sparsity_penalty": 0.48}},
     "variant": {"model": {"shifted_heads": 1, "memory_span": None, "share_weights": False}},
 }
 LANGUAGES = ["en", "de", "fr", "cs"]
@@ -46,7 +52,7 @@ class Lab:
     def from_flags(cls, description: str | None) -> "Lab":
         parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         parser.add_argument("--size", choices=list(SIZES), default="cpu", help="test only shows that the script runs")
-        parser.add_argument("--layer", choices=list(LAYERS), default="paper", help="variant: shifted keys, unshared")
+        parser.add_argument("--layer", choices=list(LAYERS), default="paper", help="see LAYERS in common.py")
         parser.add_argument("--seed", type=int, default=0)
         parser.add_argument("--data", type=Path, default="multi30k", help="has train.en.gz, val.en.gz, train.de.gz, …")
         parser.add_argument("--out", type=Path, help="for runs and results; runs/SIZE-LAYER-SEED by default")
@@ -67,7 +73,10 @@ class Lab:
             "languages": ["en", language],
             "answers_only": self.size != "paper",
         }
-        if self.size == "cpu":  # one vocabulary for all languages, so that models of different ones can be merged
+        if self.size in (
+            "cpu",
+            "long",
+        ):  # one vocabulary for all languages, so that models of different ones can be merged
             dataset["tokenizer.vocab_path"] = str(vocabulary := self.out.resolve() / "vocab.json")
             if not vocabulary.exists():
                 everything = {"dataset": {**dataset, "languages": LANGUAGES}}

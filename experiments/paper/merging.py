@@ -6,7 +6,7 @@ import bdh
 
 lab = Lab.from_flags(__doc__)
 models = {"base (de)": lab.translator()}
-steps = bdh.load_config(*lab.sources()).training.max_iters // 2
+steps = bdh.load_config(*lab.sources()).training.max_iters // (16 if lab.size == "long" else 2)
 for language in ("fr", "cs"):
     changes = {"training.init_from": str(lab.out / "base"), "training.max_iters": steps}
     models[f"clone ({language})"] = lab.translator(f"clone-{language}", language, changes)

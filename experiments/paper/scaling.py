@@ -29,6 +29,8 @@ def models(width: int, depth: int) -> dict[str, dict[str, Any]]:
 
 
 lab = Lab.from_flags(__doc__)
+if lab.size not in WIDTHS:
+    raise SystemExit(f"--size must be one of {', '.join(WIDTHS)} for this script")
 config = lab.config("de", {"training": {"carry_state": False, "max_iters": STEPS[lab.size], "eval_frequency": 0}})
 results: dict[str, list[dict[str, Any]]] = {}
 for width in WIDTHS[lab.size]:

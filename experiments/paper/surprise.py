@@ -15,10 +15,11 @@ import bdh
 WARM_UP, WORD, TIMES = "hatchlingwake", 8, 8
 PERIOD = len(WARM_UP) + WORD * TIMES
 PHASES = {"warm-up": slice(0, 13), "memorizing": slice(13, 21), "repeating": slice(29, PERIOD)}
-ROUNDS = {"test": 20, "cpu": 20_000, "paper": 1_000_000}
+ROUNDS = {"test": 20, "cpu": 20_000, "long": 20_000, "paper": 1_000_000}
 CHANGES = {
     "test": {"training.block_size": 16},
     "cpu": {"training": {"block_size": 128, "max_iters": 400}},
+    "long": {"model.n_layer": 4, "training": {"max_iters": 600, "eval_frequency": 0}},
     "paper": {"model.n_layer": 4, "training.max_iters": 2000},
 }
 

@@ -161,7 +161,7 @@ def test_a_built_in_variant_needs_no_trust_and_every_use_has_its_parts(changes):
     check_every_use_agrees(bdh.load("run"))
 
 
-@pytest.mark.parametrize("block", ["bdh:Sharp", bdh.Primed])
+@pytest.mark.parametrize("block", ["bdh:Primed", bdh.Block])
 def test_our_own_blocks_need_no_trust_and_no_folder_can_stand_in_for_them(block):
     bdh.train(config({"model.block": block}), "run")
     Path("run/code/block").mkdir(parents=True)

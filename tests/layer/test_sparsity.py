@@ -10,6 +10,7 @@ import pytest
 
 import bdh
 from bdh.layer.chips import Chip
+from experiments.sharp import Sharp
 from tests.helpers import assert_close, tiny
 from tests.layer.test_block import SLOPES, made, stock_round, stock_update
 from tests.layer.test_parts import TOKENS
@@ -87,7 +88,7 @@ def test_the_primed_block_gates_its_update_and_merges_the_rounds_logits(shared):
 
 @pytest.mark.parametrize(("power", "pre_norm"), [(2, True), (2, False), (1, True)])
 def test_the_sharp_block_has_a_power_of_x_for_keys_and_norms_before_its_update(power, pre_norm):
-    model, variables = made(block=bdh.Sharp, block_options={"power": power, "pre_norm": pre_norm})
+    model, variables = made(block=Sharp, block_options={"power": power, "pre_norm": pre_norm})
     params = jax.tree.map(np.float64, variables["params"])
     v = layer_norm(params["embed"][TOKENS[0]])
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""The block that translates best."""
+"""The block of the translation ablations in docs/memory.md: `--config.model.block=experiments/sharp.py:Sharp`."""
 
 from bdh.layer import parts
 from bdh.layer.block import Block, Vectors
@@ -6,7 +6,7 @@ from bdh.layer.context import Context, State
 
 
 class Sharp(Block):
-    """Squared keys, and a transformer's residual connection. Name it as `model.block=bdh:Sharp`.
+    """Squared keys, and a transformer's residual connection.
 
         a = memory(x², LN(v))
         v ← v + update(LN(v))          and LN after the last round
@@ -17,12 +17,6 @@ class Sharp(Block):
     Attributes:
         power: of x in the keys and queries. The paper's is 1.
         pre_norm: false gives the paper's v ← LN(v + LN(update)).
-
-    Example:
-        >>> import bdh, jax
-        >>> layer, v = bdh.BDHLayer(8, n_layer=2, block=bdh.Sharp), jax.random.normal(jax.random.key(0), (1, 5, 8))
-        >>> sorted(layer.init(jax.random.key(0), v)["params"])
-        ['decoder', 'encoder', 'encoder_v']
     """
 
     power: int = 2
