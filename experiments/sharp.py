@@ -11,8 +11,7 @@ class Sharp(Block):
         a = memory(x², LN(v))
         v ← v + update(LN(v))          and LN after the last round
 
-    Nearly half of x is non-zero, so any two tokens' keys overlap, and a recalls a blur of all of them. Squaring leaves
-    the recall to the strongest neurons. The memory is still Hebbian, and of a fixed size.
+    Nearly half of x is non-zero, so any two tokens' keys overlap. Squaring leaves the recall to the strongest neurons.
 
     Attributes:
         power: of x in the keys and queries. The paper's is 1.

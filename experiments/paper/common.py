@@ -76,7 +76,7 @@ class Lab:
         if self.size in (
             "cpu",
             "long",
-        ):  # one vocabulary for all languages, so that models of different ones can be merged
+        ):  # one vocabulary for all languages, so that their models can be merged
             dataset["tokenizer.vocab_path"] = str(vocabulary := self.out.resolve() / "vocab.json")
             if not vocabulary.exists():
                 everything = {"dataset": {**dataset, "languages": LANGUAGES}}
