@@ -183,7 +183,8 @@ class RunFolder:
     def _refusal(self, reason: str, resumable: bool = True) -> Error:
         lines, place = [f"cannot resume {self.path}: {reason}"], shlex.quote(str(self.path))
         if resumable:
-            identity, trust = self.identity(), bool(stored_code.named(self.stored_config()))
+            identity, named = self.identity(), stored_code.named(self.stored_config())
+            trust = any(stored_code.needs_trust(key, text) for key, text in named.items())
             command = f"bdh train --workdir={place}{' --trust_code' * trust}"
             if (identity.task == CUSTOM or identity.subclass) and not identity.named_task:
                 command = f"bdh.train(workdir={str(self.path)!r}, task=your_task{', trust_code=True' * trust})"

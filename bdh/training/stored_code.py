@@ -90,9 +90,13 @@ def _copy(folder: epath.Path, key: str, text: str) -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
+def needs_trust(key: str, text: str) -> bool:
+    return not (key.endswith(".block") and text in _OUR_BLOCKS)
+
+
 def load(folder: epath.Path, key: str, text: str, trust_code: bool) -> Reference:
     """Runs the stored copy of a part, or imports it if it is an installed library's."""
-    if key.endswith(".block") and text in _OUR_BLOCKS:
+    if not needs_trust(key, text):
         return code.load(text, key)
     content = _copy(folder, key, text)
     if not trust_code:

@@ -30,10 +30,11 @@ _TEST = {
     "runtime.mesh": {"data": 1, "neuron": 1},
 }
 SIZES = {"test": [_CPU, _TEST], "cpu": [_CPU], "long": [_CPU, _LONG], "paper": ["paper"]}
+_PLAIN = {"shifted_heads": 0, "memory_span": None}
 LAYERS = {
-    "paper": {"model": {"shifted_heads": 0, "memory_span": None}},
-    "sparse": {"model": {"shifted_heads": 0, "memory_span": None, "sparsity_penalty": 0.48}},
-    "variant": {"model": {"shifted_heads": 1, "memory_span": None, "share_weights": False}},
+    "paper": {"model": _PLAIN},
+    "sparse": {"model": {**_PLAIN, "sparsity_penalty": 0.48}},
+    "variant": {"model": {**_PLAIN, "shifted_heads": 1, "share_weights": False}},
 }
 LANGUAGES = ["en", "de", "fr", "cs"]
 
@@ -73,10 +74,7 @@ class Lab:
             "languages": ["en", language],
             "answers_only": self.size != "paper",
         }
-        if self.size in (
-            "cpu",
-            "long",
-        ):  # one vocabulary for all languages, so that their models can be merged
+        if self.size in ("cpu", "long"):  # one vocabulary for all languages, so that their models can be merged
             dataset["tokenizer.vocab_path"] = str(vocabulary := self.out.resolve() / "vocab.json")
             if not vocabulary.exists():
                 everything = {"dataset": {**dataset, "languages": LANGUAGES}}
