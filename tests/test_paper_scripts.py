@@ -158,22 +158,25 @@ def test_no_bptt(script):
 
 
 def test_scaling(script):
-    # Each has 12·d² parameters a layer, an embedding and a readout; the transformer also has five gains.
-    parameters = {name: 2 * 12 * 8**2 + 2 * 256 * 8 + 5 * 8 * (name == "transformer") for name in script.results}
-    assert list(parameters) == ["bdh", "variant", "transformer"]
-    for name, [row] in script.results.items():
-        losses = {}
-        for rate in (0.02, 0.04):
-            run = f"scaling/{name}-8/optimizer.learning_rate={rate},seed=0"
-            losses[rate] = json.loads(Path("out", run, "metrics.jsonl").read_text().splitlines()[-1])["loss"]
-            assert stored_config(run)["model"]["shifted_heads"] == (name == "variant")
-        assert (row["loss"], row["optimizer.learning_rate"]) == min(zip(losses.values(), losses, strict=True))
-        assert (row["parameters"], row["tokens"]) == (parameters[name], 40 * 4 * 64)
+    # With 256 bytes, BDH has 3·n·16 + 2·256·16 parameters. A transformer has 2·12·d² + 2·256·d, and five gains.
+    expected = {
+        "bdh": {"base": 3 * 32 * 16 + 8192, "neurons-384": 3 * 384 * 16 + 8192},
+        "transformer": {f"transformer-{n}": 24 * d**2 + 517 * d for n, d in ((32, 12), (384, 24))},
+    }
+    for name, runs in expected.items():
+        for row, (run, parameters) in zip(script.results[name], runs.items(), strict=True):
+            last = json.loads(Path("out", run, "metrics.jsonl").read_text().splitlines()[-1])
+            assert (row["parameters"], row["tokens"], row["loss"]) == (parameters, 160 * 4 * 64, last["loss"])
+            assert row.get("y_density") == last.get("y_density")
 
-    for axes, cost in zip(script.figure.axes, ("parameters", "flops", "seconds"), strict=True):
-        drawn = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
-        assert drawn == {name: [[row[cost], row["loss"]]] for name, [row] in script.results.items()}
-        assert axes.get_xlabel().lower() == cost
+    *losses, densities = (
+        {line.get_label(): line.get_xydata().tolist() for line in axes.lines} for axes in script.figure.axes
+    )
+    for drawn, cost in zip(losses, ("parameters", "flops"), strict=True):
+        assert drawn == {name: [[row[cost], row["loss"]] for row in rows] for name, rows in script.results.items()}
+    assert densities == {
+        name: [[row["neurons"], row[f"{name}_density"]] for row in script.results["bdh"]] for name in "xy"
+    }
     assert_drawn("scaling", BLUE, ORANGE)
 
 

@@ -1,7 +1,6 @@
 """The BDH language model: an embedding, the layer `n_layer` times, and a readout."""
 
 import dataclasses
-import functools
 from typing import NamedTuple, TypedDict, Unpack
 
 import flax.linen as nn
@@ -14,7 +13,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 from bdh.config import POSITIVE, in_effect, option
 from bdh.config.layers import report_unused
 from bdh.errors import Error
-from bdh.layer import stock
+from bdh.layer import parts, stock
 from bdh.layer.block import normal_init
 from bdh.layer.config import LayerConfig
 from bdh.layer.context import State
@@ -22,7 +21,6 @@ from bdh.layer.edits import Edit, with_edit
 from bdh.layer.gradient_floor import with_gradient_floor
 from bdh.layer.kernels import layer_norm
 from bdh.layer.own_parts import check_own_parts
-from bdh.layer.products import einsum
 from bdh.layer.stack import BDHLayer
 
 
@@ -154,7 +152,11 @@ class TokenModel(nn.Module):
         Returns:
             The logits.
         """
-        multiply = functools.partial(einsum, "...d,dv->...v", dtype=self.config.product_dtype)
+        products = parts.products(self.config)
+
+        def multiply(v: Array, head: Array) -> Array:
+            return products(v.reshape(-1, len(head)), head).reshape(*v.shape[:-1], head.shape[1])
+
         floored = self.config.floors_gradients
         return with_gradient_floor(multiply, v, self.lm_head) if floored else multiply(v, self.lm_head)
 

@@ -100,7 +100,17 @@ def einsum(formula: str, a: Array, b: Array, dtype: jnp.dtype, result: DTypeLike
 
 
 def _multiply(form: str, a: Array, b: Array, dtype: jnp.dtype, result: DTypeLike = jnp.float32) -> Array:
-    return einsum(_FORMULAS[form], a, b, dtype, result)
+    def directly(a: Array, b: Array) -> Array:
+        return einsum(_FORMULAS[form], a, b, dtype, result)
+
+    def turned(a: Array, b: Array) -> Array:
+        """A CPU has no fast aᵀ·b, so the smaller operand is transposed in memory. XLA would undo that if it could."""
+        stored = jax.lax.optimization_barrier
+        if a.size <= b.size:
+            return _multiply("ab", stored(a.mT), b, dtype, result)
+        return stored(turned(b, a)).mT
+
+    return jax.lax.platform_dependent(a, b, cpu=turned, default=directly) if form == "aTb" else directly(a, b)
 
 
 def product(a: Array, b: Array, dtype: jnp.dtype, form: str = "ab", *, narrow: bool = False) -> Array:
