@@ -53,6 +53,7 @@ _ADDED_BY_KIND: dict[str, dict[str, Json]] = {
             "short_side": 320,
             "quick_start": False,
             "side": 60,
+            "scene": None,
             "validate_on": "held_out",
         },
         "vision": {**_LAYER, "type": "bdh", "local_heads": 0},
@@ -82,6 +83,9 @@ _ADDED_BY_KIND: dict[str, dict[str, Json]] = {
             "distill_weight": 0.0,
             "hard_reward": "auto",
             "batch_repeats": 1,
+            "overview_size": 16,
+            "gaze_sigmas": [0.07, 0.14],
+            "may_stop": False,
         },
     },
 }

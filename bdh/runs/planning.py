@@ -33,7 +33,7 @@ from bdh.vision.task import VisionTask
 
 logger = logging.getLogger(__name__)
 
-_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenette": 10, "cluttered_mnist": 10}
+_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenette": 10, "cluttered_mnist": 10, "digit_sums": 19}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,23 +1,24 @@
 """The `dataset` table of a vision run."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Literal
 
-from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, option
+from bdh.config import NON_NEGATIVE, POSITIVE, Check, Options, Unused, option
 from bdh.errors import Error
 from bdh.training.lineage import Lineage
 
 _FOLDERS = ("image_folder", "imagenette")
-_DIGITS = ("cluttered_mnist",)
-_NAMED = ("cifar10", "cifar100", "imagenette", *_DIGITS)
+DIGITS = ("cluttered_mnist", "digit_sums")
+_NAMED = ("cifar10", "cifar100", "imagenette", *DIGITS)
 
 
 @dataclasses.dataclass(frozen=True)
 class ImagesConfig(Options):
     prefix = "dataset."
 
-    type: Literal["shapes", "image_folder", "cifar10", "cifar100", "imagenette", "cluttered_mnist"] = option(
-        "shapes", "Where the images come from."
+    type: Literal["shapes", "image_folder", "cifar10", "cifar100", "imagenette", "cluttered_mnist", "digit_sums"] = (
+        option("shapes", "Where the images come from.")
     )
     path: str | None = option(
         None, "The folder, or mnist.npz; a named set is downloaded without one.", only=("image_folder", *_NAMED)
@@ -53,17 +54,34 @@ class ImagesConfig(Options):
         Check(lambda x: 0 < x <= 0.8, "in (0, 0.8]"),
         only=("shapes",),
     )
-    clutter: int = option(0, "Dull strokes, or pieces of other digits.", NON_NEGATIVE, only=("shapes", *_DIGITS))
-    side: int = option(60, "Of the picture.", Check(lambda x: 28 <= x <= 4096, "from 28 to 4,096"), only=_DIGITS)
+    scene: int | None = option(
+        None,
+        "If set, each photo is shrunk to a third of this side, and lies anywhere on a scene of this side.",
+        Check(lambda x: 12 <= x <= 4096, "from 12 to 4,096"),
+        only=_FOLDERS,
+    )
+    clutter: int = option(
+        0, "Dull strokes, or pieces of other digits or photos.", NON_NEGATIVE, only=("shapes", *DIGITS, *_FOLDERS)
+    )
+    side: int = option(60, "Of the picture.", Check(lambda x: 28 <= x <= 4096, "from 28 to 4,096"), only=DIGITS)
     validate_on: Literal["held_out", "test"] = option(
         "held_out",
         "Some of the training images, which then never train; or the test split.",
-        only=("cifar10", "cifar100", *_DIGITS),
+        only=("cifar10", "cifar100", *DIGITS),
     )
     lineage: Lineage = dataclasses.field(default_factory=Lineage, compare=False)  # of the weights that it meets
     whole: bool = False  # whether it was given to be scored, so that all of it validates
     classes: tuple[str, ...] = ()  # a trained model's, whose numbers a folder's classes take
 
+    def unused(self) -> Iterator[Unused]:
+        yield from super().unused()
+        if self.type in _FOLDERS and not self.scene:
+            yield "clutter", "dataset.scene is not set"
+
     def validate(self) -> None:
+        if self.type == "digit_sums" and self.side < 68:
+            raise Error(
+                f"dataset.side must be at least 68, so that a second digit fits beside any first, not {self.side}"
+            )
         if self.type == "image_folder" and not self.path:
             raise Error("dataset.path is required when dataset.type is image_folder")

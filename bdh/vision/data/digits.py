@@ -1,4 +1,8 @@
-"""`cluttered_mnist`: a digit at a random place, among pieces of others (Mnih et al., arXiv 1406.6247)."""
+"""MNIST digits at random places, among pieces of others.
+
+`cluttered_mnist` has one (Mnih et al., arXiv 1406.6247). `digit_sums` has two, and their sum is the class (Ba et al.,
+arXiv 1412.7755).
+"""
 
 import zipfile
 from pathlib import Path
@@ -13,6 +17,7 @@ from bdh.errors import Error, first_line
 URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 CHECKSUM = "sha256:731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"
 SIDE, _PIECE = 28, 8
+_INK = 20  # the side of the box in which MNIST's strokes lie
 
 
 class Digits(NamedTuple):
@@ -36,12 +41,21 @@ def read(path: Path, split: str) -> Digits:
 
 
 def draw(
-    digits: UInt8[np.ndarray, "count 28 28"], index: int, seed: tuple[int, ...], side: int, clutter: int
+    digits: UInt8[np.ndarray, "count 28 28"],
+    index: int,
+    seed: tuple[int, ...],
+    side: int,
+    clutter: int,
+    partner: int | None = None,
 ) -> Image.Image:
-    """Overlapping strokes add up, as far as white."""
+    """A partner's box of ink does not overlap the digit's. Other strokes add up, as far as white."""
     rng, canvas = np.random.default_rng(seed), np.zeros((side, side), np.int32)
-    top, left = rng.integers(side - SIDE + 1, size=2).tolist()
-    canvas[top : top + SIDE, left : left + SIDE] = digits[index]
+    shown = [(index, first := rng.integers(side - SIDE + 1, size=2))]
+    while partner is not None and len(shown) == 1:
+        if np.abs((second := rng.integers(side - SIDE + 1, size=2)) - first).max() >= _INK:
+            shown.append((partner, second))
+    for each, (top, left) in shown:
+        canvas[top : top + SIDE, left : left + SIDE] += digits[each]
     bounds = [max(len(digits) - 1, 1), *[SIDE - _PIECE + 1] * 2, *[side - _PIECE + 1] * 2]
     for other, y, x, top, left in rng.integers(bounds, size=(clutter, 5)).tolist():
         piece = digits[(index + 1 + other) % len(digits), y : y + _PIECE, x : x + _PIECE]

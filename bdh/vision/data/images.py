@@ -106,7 +106,7 @@ class Images:
     @property
     def keys(self) -> list[str]:
         """Of each file's content; none for a set that has no files."""
-        return [self._listing.keys[index] for index in self._kept.tolist()] if self._listing.files else []
+        return [self._listing.keys[index] for index in self._kept.tolist()] if self._listing.keys else []
 
     @property
     def order(self) -> str:
@@ -119,8 +119,8 @@ class Images:
     def redrawn(self, index: int, seed: tuple[int, ...]) -> Example:
         """A new picture of the same item, from a listing that can make them."""
         assert self._listing.redraw is not None
-        pixels = self._framing.apply(self._listing.redraw(self.item(index), seed))
-        return self._example(index, pixels, self._aspects[index])
+        picture, label = self._listing.redraw(self.item(index), seed)
+        return self._example(index, self._framing.apply(picture), self._aspects[index]) | {"label": np.int32(label)}  # type: ignore[dict-item]
 
     def _example(self, index: int, pixels: Pixels, aspect: float) -> Example:
         notes = {"aspect": np.float32(aspect), "label": self.labels[index], "index": np.int32(index)}

@@ -16,8 +16,8 @@ from bdh.runtime.cache import cache_folder, digest, stamp
 from bdh.runtime.download import download
 from bdh.runtime.files import staged
 from bdh.runtime.listing import some
-from bdh.vision.data import digits, folders, shapes, sides
-from bdh.vision.data.config import ImagesConfig
+from bdh.vision.data import digits, folders, scenes, shapes, sides
+from bdh.vision.data.config import DIGITS, ImagesConfig
 from bdh.vision.data.decoding import Unreadable, read_image
 
 logger = logging.getLogger(__name__)
@@ -47,13 +47,14 @@ class Listing:
     open: Callable[..., Image.Image]  # from an item; for files, also as `read_image` takes `least_side`
     name: str  # says which images these are
     version: str  # changes when they do
-    redraw: Callable[[Any, tuple[int, ...]], Image.Image] | None = None  # from an item and a seed, for training
+    redraw: Callable[[Any, tuple[int, ...]], tuple[Image.Image, int]] | None = None  # and its class, by a seed
     keys: Sequence[str] = ()  # of the files' contents, if the items are paths
     exact: bool = False  # whether no image may stand in for an unreadable one, however many there are
 
     @property
     def files(self) -> bool:
-        return bool(self.keys)
+        """Whether its pictures are the files' own."""
+        return bool(self.keys) and self.redraw is None
 
     def subset(self, chosen: np.ndarray, note: Any) -> "Listing":
         items, keys = ([each[index] for index in chosen] if each else () for each in (self.items, self.keys))
@@ -85,7 +86,7 @@ def locate(config: ImagesConfig, size: int) -> Source:
     """`size` is the side at which shapes are drawn."""
     if config.type == "shapes":
         source = Source(_shapes(config, size, "train"), _shapes(config, size, "val"), shapes.CLASSES, "shapes")
-    elif config.type == "cluttered_mnist":
+    elif config.type in DIGITS:
         source = _digits(config)
     else:
         root = Path(config.path).expanduser().resolve() if config.path else _fetched(config)
@@ -93,7 +94,22 @@ def locate(config: ImagesConfig, size: int) -> Source:
             raise Error(f"dataset.path: {config.path} is not a folder")
         source = _cifar(root, config) if config.type.startswith("cifar") else _folder(root, config)
     val = dataclasses.replace(_capped(source.val, config.max_records), exact=config.lineage.rules > 1)
-    return source._replace(train=_capped(source.train, config.max_records), val=val)
+    splits = _capped(source.train, config.max_records), val
+    train, val = (_in_scenes(each, number, config) if config.scene else each for number, each in enumerate(splits))
+    return source._replace(train=train, val=val)
+
+
+def _in_scenes(photos: Listing, split: int, config: ImagesConfig) -> Listing:
+    assert config.scene
+    maker = scenes.Scenes(photos.items, photos.open, config.scene, config.clutter)
+    places = {item: index for index, item in enumerate(photos.items)}
+    return dataclasses.replace(
+        photos,
+        open=lambda item: maker.draw(places[item], (2 + split, places[item])),
+        redraw=lambda item, seed: (maker.draw(places[item], seed), photos.labels[places[item]]),
+        name=digest([photos.name, config.scene, config.clutter]),
+        version=digest([photos.version, Path(scenes.__file__).read_bytes().hex()]),
+    )
 
 
 def _capped(listing: Listing, most: int | None) -> Listing:
@@ -122,16 +138,31 @@ def _digits(config: ImagesConfig) -> Source:
     def listing(split: str, images: np.ndarray, labels: np.ndarray) -> Listing:
         if not len(labels):
             raise Error(f"{path} has too few digits to train and validate")
-        draw = functools.partial(digits.draw, images, side=config.side, clutter=config.clutter)
-        name, number = digest(["digits", path, split, config.side, config.clutter]), len(split)
-        version = digest([stamp([path]), Path(digits.__file__).read_bytes().hex()])
-        return Listing(range(len(labels)), labels, lambda index: draw(index, (number, index)), name, version, draw)
+        count, number = len(labels), len(split)
 
-    images, labels = digits.read(path, "train")
+        def drawn(index: int, seed: tuple[int, ...], partner: int) -> tuple[Image.Image, int]:
+            picture = digits.draw(images, index, seed, config.side, config.clutter, partner if pair else None)
+            return picture, labels[index] + pair * labels[partner]
+
+        def redraw(index: int, seed: tuple[int, ...]) -> tuple[Image.Image, int]:
+            return drawn(index, seed, (index + 1 + int(digest(seed), 16) % max(count - 1, 1)) % count)
+
+        order = np.random.default_rng(0).permutation(count)
+        partners = np.roll(order, 1)[np.argsort(order)]  # each digit is the partner of one other
+        return Listing(
+            range(count),
+            labels + pair * labels[partners],
+            lambda index: drawn(index, (number, index), partners[index])[0],
+            digest([config.type, path, split, config.side, config.clutter]),
+            digest([stamp([path]), Path(digits.__file__).read_bytes().hex()]),
+            redraw,
+        )
+
+    (images, labels), pair = digits.read(path, "train"), config.type == "digit_sums"
     cut = len(labels) * 11 // 12
     held_out = digits.read(path, "test") if config.validate_on == "test" else (images[cut:], labels[cut:])
     splits = listing("train", images[:cut], labels[:cut]), listing(config.validate_on, *held_out)
-    return Source(*splits, numbered(10), f"cluttered_mnist, {config.validate_on}")
+    return Source(*splits, numbered(19 if pair else 10), f"{config.type}, {config.validate_on}")
 
 
 def _fetched(config: ImagesConfig) -> Path:

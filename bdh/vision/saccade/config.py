@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
-from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Unused, option, table
-from bdh.config.options import fields
+from bdh.config import NON_NEGATIVE, POSITIVE, PROBABILITY, Check, Unused, option, table
+from bdh.config.options import fields, up_to
 from bdh.errors import Error
 from bdh.training.gdpo import GDPOConfig
 from bdh.vision.augment import SCALE
 from bdh.vision.objectives.config import DistillOptions, LejepaOptions
-from bdh.vision.saccade.foveation import Warp
+from bdh.vision.saccade.foveation import SIGMA_RANGE, Warp
 from bdh.vision.saccade.pyramid import PyramidMode
 
 OWN_RESOLUTION = "glimpses at a picture's own resolution do not use it; see mode.resolution"
 
+_SIGMA = Check(lambda x: SIGMA_RANGE[0] <= x <= SIGMA_RANGE[1], "from {} to {}".format(*SIGMA_RANGE))
 _option, _table = (functools.partial(declare, only=("saccade",)) for declare in (option, table))
 
 
@@ -49,7 +50,14 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
     warp: Warp = _option("warped", "How samples are spaced.")
     subsamples: int = _option(1, "Samples a side within a stretched pixel.", POSITIVE)
     fovea_radius_scale: float = _option(2.0, "A glimpse's radius over its sigma.", POSITIVE)
-    gaze: Literal["learned", "random", "fixed"] = _option("learned", "The other two are baselines.")
+    gaze: Literal["search", "learned", "random", "fixed"] = _option(
+        "learned", "Drawn from scores on an overview, or regressed from the summary. The last two are baselines."
+    )
+    overview_size: int = _option(16, "Samples a side of the overview on which the gaze searches.", up_to(256))
+    gaze_sigmas: tuple[float, ...] = _option(
+        (0.07, 0.14), "The widths among which it chooses, as fractions of the shorter side.", _SIGMA
+    )
+    may_stop: bool = _option(False, "The model stops looking once it is sure; GDPO rewards the pixels that it saves.")
     anchored_gaze: bool = _option(False, "A learned gaze shifts the fixed one, rather than pointing.")
     gaze_noise: float = _option(0.1, "The initial deviation of the noise on an action.", POSITIVE)
     learn_gaze_noise: bool = _option(True, "Whether GDPO may change that deviation.")
@@ -61,9 +69,10 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
     classify_reward_weight: float = _option(0.0, "And this much of it to the error that rewards measure.", NON_NEGATIVE)
     lejepa_weight: float = _option(0.0, "Adds this much LeJEPA among an image's rollouts.", NON_NEGATIVE)
     distill_weight: float = _option(0.0, "Adds this much 1 − cosine to the teacher's stored summary.", NON_NEGATIVE)
-    hard_reward: Literal["auto", "over_blank", "total"] = _option(
+    hard_reward: Literal["auto", "answer", "over_blank", "total"] = _option(
         "auto",
-        "Each glimpse's gain over a blank one, or the fall of the error; auto is total for canvas.",
+        "The right class's probability, each glimpse's gain over a blank one, or the fall of the error. "
+        "auto is answer for a classifier that searches or stops, and otherwise total for canvas and over_blank.",
     )
     reward_scale: float = _option(100.0, "Lifts rewards well above √norm_epsilon.", POSITIVE)
     policy_updates: int = _option(1, "Steps on each batch's rollouts; the clip acts from 2.", POSITIVE)
@@ -71,8 +80,12 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
     gdpo: GDPOConfig = _table(GDPOConfig)
 
     @property
+    def learns_gaze(self) -> bool:
+        return self.gaze in ("search", "learned")
+
+    @property
     def uses_gdpo(self) -> bool:
-        return self.gdpo.enabled and self.gaze == "learned"
+        return self.gdpo.enabled and self.learns_gaze
 
     @property
     def own_resolution(self) -> bool:
@@ -81,8 +94,12 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
         return self.resolution == "own"
 
     @property
-    def rewards_over_blank(self) -> bool:
-        return self.memory != "canvas" if self.hard_reward == "auto" else self.hard_reward == "over_blank"
+    def reward(self) -> str:
+        if self.hard_reward != "auto":
+            return self.hard_reward
+        if self.classify_weight and (self.gaze == "search" or self.may_stop):
+            return "answer"
+        return "total" if self.memory == "canvas" else "over_blank"
 
     @property
     def rollouts(self) -> int:
@@ -93,10 +110,9 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
     def glimpse_grid(self) -> int:
         return self.glimpse_size // self.glimpse_patch_size
 
-    @property
-    def samples(self) -> int:
-        """Of all glimpses and eyes."""
-        return self.glimpse_size**2 * self.num_glimpses * self.num_eyes
+    def samples(self, glimpses: Any) -> Any:
+        """The pixels that all eyes take in so many glimpses, with the overview's."""
+        return self.glimpse_size**2 * glimpses * self.num_eyes + self.overview_size**2 * (self.gaze == "search")
 
     def unused(self) -> Iterator[Unused]:
         yield from super().unused()
@@ -120,7 +136,12 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
         if not self.lejepa_weight:
             yield "views sigreg_weight sigreg_directions", "mode.lejepa_weight is 0"
         if self.gaze != "learned":
-            yield "gaze_noise gaze_discount detach_policy_from_recon gdpo", f"mode.gaze is {self.gaze}"
+            others = " anchored_gaze learn_gaze_noise" if self.gaze == "search" else " gdpo"
+            yield "gaze_noise gaze_discount detach_policy_from_recon" + others, f"mode.gaze is {self.gaze}"
+        if self.gaze != "search":
+            yield "overview_size gaze_sigmas", f"mode.gaze is {self.gaze}"
+        if self.reward == "answer":
+            yield "reward_scale classify_reward_weight", "the reward is the answer"
         if self.detach_policy_from_recon:
             yield "gaze_discount", "no gradient passes through the sampler"
         if not self.gdpo.enabled:
@@ -136,8 +157,7 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
             raise Error(f"mode.min_glimpses must not exceed mode.num_glimpses ({self.num_glimpses})")
         if not (self.pixel_weight or self.classify_weight or self.lejepa_weight or self.distill_weight):
             raise Error("there is no loss; set mode.pixel_weight, mode.classify_weight or mode.lejepa_weight")
-        if self.uses_gdpo and not (self.pixel_weight or self.classify_reward_weight):
-            raise Error("GDPO has no reward; set mode.pixel_weight or mode.classify_reward_weight")
+        self._check_rewards()
         if self.glimpse_size % self.glimpse_patch_size:
             raise Error("mode.glimpse_patch_size must divide mode.glimpse_size")
         if self.classify_reward_weight and not self.classify_weight:
@@ -150,3 +170,17 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
             raise Error("mode.distill_weight needs mode.teacher.type=features, which `bdh features` writes")
         if self.batch_repeats > 1 and self.policy_updates > 1:
             raise Error("mode.batch_repeats and mode.policy_updates cannot both be above 1")
+        if self.gaze == "search" and (self.cross_view or not self.gaze_sigmas):
+            raise Error("mode.gaze=search needs at least one of mode.gaze_sigmas, and cannot serve mode.cross_view")
+
+    def _check_rewards(self) -> None:
+        if self.gaze == "search" and not self.gdpo.enabled:
+            raise Error("mode.gaze=search learns from rewards alone, so it needs mode.gdpo.enabled")
+        if self.may_stop and not (self.uses_gdpo and self.reward == "answer"):
+            raise Error("mode.may_stop needs a classifier, a gaze that GDPO trains, and mode.hard_reward=answer")
+        if self.may_stop and (self.min_glimpses or self.policy_updates > 1):
+            raise Error("mode.may_stop cannot serve mode.min_glimpses or mode.policy_updates")
+        if self.uses_gdpo and self.reward == "answer" and not self.classify_weight:
+            raise Error("mode.hard_reward=answer needs a classifier; set mode.classify_weight")
+        if self.uses_gdpo and self.reward != "answer" and not (self.pixel_weight or self.classify_reward_weight):
+            raise Error("GDPO has no reward; set mode.pixel_weight or mode.classify_reward_weight")

@@ -66,11 +66,11 @@ def _with_fixations(
 
 def moments(picture: Image.Image, box: Box, look: Look, classes: Sequence[str]) -> list[Moment]:
     """`look` is of this picture alone, with an axis for the eyes. `box` is the part that is reconstructed."""
-    centers, sigmas, glimpses, logits, reconstructions = look
+    centers, sigmas, glimpses, logits, reconstructions, taken = look
     size = _fitted(picture.size, _SIDE * _SMOOTHING)
     large = picture.resize(size, Image.Resampling.NEAREST if size > picture.size else Image.Resampling.BICUBIC)
     large = large.convert("RGB")
-    columns = []
+    columns: list[Moment] = []
     for index, (seen, gaze) in enumerate(zip(glimpses, _with_fixations(large, centers, sigmas), strict=True)):
         cells, verdict = {"gaze": gaze}, None
         for eye, pixels in enumerate(seen, 1):
@@ -82,7 +82,8 @@ def moments(picture: Image.Image, box: Box, look: Look, classes: Sequence[str]) 
         if logits is not None:
             best = int(logits[index].argmax())
             verdict = classes[best], f"{1 / np.exp(logits[index] - logits[index, best]).sum():.0%}"
-        columns.append(Moment(f"glimpse {index + 1}", cells, verdict))
+        moment = Moment(f"glimpse {index + 1}", cells, verdict)
+        columns.append(moment if taken[index] else columns[-1]._replace(title="stopped"))
     return columns
 
 

@@ -41,6 +41,11 @@ def sigma_of(width: Array) -> Array:
     return low + (high - low) * jnp.clip(width, 0, 1)
 
 
+def width_of(sigma: float) -> float:
+    low, high = SIGMA_RANGE
+    return (sigma - low) / (high - low)
+
+
 def gaze_of(action: Float[Array, "3"], radius_scale: float) -> Gaze:
     return Gaze.clamped(action[:2], sigma_of(action[2]), radius_scale * sigma_of(action[2]))
 

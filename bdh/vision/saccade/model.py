@@ -20,6 +20,7 @@ from bdh.vision.saccade.canvas import CanvasDecoder, CanvasMemory
 from bdh.vision.saccade.cross_view import CrossView
 from bdh.vision.saccade.features import FeatureDecoder, FeatureMemory
 from bdh.vision.saccade.policy import ActionInputs
+from bdh.vision.saccade.search import SearchingGaze
 from bdh.vision.saccade.synapses import GlimpseSynapses, SynapticDecoder
 from bdh.vision.saccade.types import Actions, Decoder, GlimpseMemory, Glimpses, State
 from bdh.vision.saccade.views import ResizedView, WholeView
@@ -75,10 +76,12 @@ class Saccade(nn.Module):
         if options.backprop_glimpses:
             state = jax.tree.map(lambda leaf: jnp.where(truncate, stop_gradient(leaf), leaf), state)
 
-        mean = self._mean_action(stop_gradient(state) if options.detach_policy_from_recon else state, anchor)
-        sampled = mean + stop_gradient(jnp.exp(log_std)) * action_inputs.noise
-        actions = jnp.where(action_inputs.forced, action_inputs.actions, sampled)
-        log_prob = policy.gaussian_log_prob(actions, mean, log_std).sum((1, 2))
+        actions, log_prob = action_inputs.actions, action_inputs.log_prob
+        if log_prob is None:
+            mean = self._mean_action(stop_gradient(state) if options.detach_policy_from_recon else state, anchor)
+            sampled = mean + stop_gradient(jnp.exp(log_std)) * action_inputs.noise
+            actions = jnp.where(action_inputs.forced, actions, sampled)
+            log_prob = policy.gaussian_log_prob(actions, mean, log_std).sum((1, 2))
         if options.detach_policy_from_recon or options.gaze != "learned":
             actions = stop_gradient(actions)
         seen = self._take_glimpses(views, optax.scale_gradient(actions, options.gaze_discount))
@@ -136,6 +139,16 @@ class RecurrentAttention(nn.Module):
             )(images)
         group = rollouts // len(images[0])
         rows = ((jnp.arange(len(images[0])) if rows is None else rows)[:, None] * group + jnp.arange(group)).ravel()
+
+        if options.gaze == "search":
+            overviews = jax.vmap(lambda view: view.overview(self.config, options.overview_size))(images)
+            actions, log_prob = SearchingGaze(self.config, name="search")(
+                augment.normalize(overviews, self.config.augment),
+                jax.vmap(lambda view: view.sides())(images),
+                action_inputs,
+                explore=train,
+            )
+            action_inputs = action_inputs._replace(actions=actions, log_prob=log_prob)
 
         summary = self.param("first_summary", nn.initializers.normal(1.0), (eyes, self.config.vision.embed_dim))
         first = State(

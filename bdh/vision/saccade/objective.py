@@ -24,6 +24,7 @@ from bdh.vision.saccade.cross_view import CrossView
 from bdh.vision.saccade.model import Outcome, Trajectory, View
 from bdh.vision.saccade.policy import ActionInputs, draw_action_inputs
 from bdh.vision.saccade.readout import SaccadeNetwork
+from bdh.vision.saccade.stopping import held
 from bdh.vision.saccade.views import ResizedView, WholeView
 from bdh.vision.task import Batch, Result, one_view, row_keys, stream
 
@@ -64,6 +65,17 @@ def views_of(config: VisionConfig, batch: Batch, context: Context | None = None)
     return WholeView(batch["mipmap"], batch["size"], crops, row_keys(training, "colour"))
 
 
+def _cross_entropy(logits: Float[Array, "K R classes"], labels: Int[Array, " R"]) -> Float[Array, "K R"]:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.broadcast_to(labels, logits.shape[:-1]))
+
+
+def _stop_draws(context: Context, group: int, glimpses: int) -> Float[Array, "K R"] | float:
+    if not context.train:
+        return 0.5
+    drawn = jax.vmap(lambda key: jax.random.uniform(key, (group, glimpses)))(row_keys(context, "stop"))
+    return drawn.reshape(-1, glimpses).T
+
+
 class SaccadeObjective(SaccadeNetwork):
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Result:
@@ -89,16 +101,23 @@ class SaccadeObjective(SaccadeNetwork):
             error, gain = options.pixel_weight * final, options.pixel_weight * jnp.sum(gains * taken, 0)
             if not context.train:
                 metrics |= self._pixel_metrics(trajectory.seen, images)
+        looked, stop_log_prob, right = jnp.broadcast_to(taken, trajectory.log_prob.shape), 0.0, None
         if options.classify_weight:
-            logits = self.classifier(jnp.stack([trajectory.seen.summary, trajectory.blank.summary]))
-            labels = jnp.broadcast_to(batch["label"].repeat(group), logits.shape[:-1])
-            seen, blank = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-            loss += options.classify_weight * seen.mean(where=taken)
+            logits, labels = self.classifier(trajectory.seen.summary), batch["label"].repeat(group)
+            seen = _cross_entropy(logits, labels)
+            loss += options.classify_weight * seen.mean(where=taken)  # also after a stop, so that going on stays good
             if share := options.classify_reward_weight:
+                blank = _cross_entropy(self.classifier(trajectory.blank.summary), labels)
                 error, gain = error + share * seen[last], gain + share * jnp.sum((blank - seen) * taken, 0)
-            hits = jnp.mean(logits[0].argmax(-1) == labels[0], 1)
-            metrics["accuracy"] = hits[last]
-            metrics |= {} if context.train else {f"accuracy_after_{count}": hit for count, hit in enumerate(hits, 1)}
+            if options.may_stop:
+                looked, stop_log_prob = self.stopping(logits, _stop_draws(context, group, len(logits)))
+                metrics["glimpses"] = looked.sum(0).mean()
+            hits, right = logits.argmax(-1) == labels, jnp.exp(-held(seen, looked)[-1])
+            metrics["accuracy"] = held(hits, looked)[-1].mean()
+            if not context.train:
+                metrics |= {f"accuracy_after_{count}": hit.mean() for count, hit in enumerate(hits, 1)}
+        if not context.train:
+            metrics["pixels_sampled"] = options.samples(looked.sum(0).mean())
         if options.lejepa_weight:
             z = Projection(config.vision, name="projection")(summary, Mode(Rollout.of(0), context.train, context.rows))
             term, parts = lejepa_loss(z, stream(context, "sigreg"), options.sigreg_weight, options.sigreg_directions)
@@ -114,12 +133,17 @@ class SaccadeObjective(SaccadeNetwork):
             )
         carry = None
         if options.uses_gdpo and context.train:
-            both = rewards(gain.reshape(-1, group), error.reshape(-1, group), options.reward_scale)
-            log_prob = jnp.sum(trajectory.log_prob * taken, 0).reshape(-1, group)
+            if right is not None and options.reward == "answer":
+                saved = 1 - options.samples(looked.sum(0)) / options.samples(options.num_glimpses)
+                both = stop_gradient((right.reshape(-1, group), saved.reshape(-1, group)))
+            else:
+                both = rewards(gain.reshape(-1, group), error.reshape(-1, group), options.reward_scale)
+            log_prob = (jnp.sum(trajectory.log_prob * looked, 0) + stop_log_prob).reshape(-1, group)
             term, policy, carry = self._policy_loss(trajectory, log_prob, both, context, replaying)
-            entropy = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
+            gaussian = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
+            entropy = -trajectory.log_prob.mean() / options.num_eyes if options.gaze == "search" else gaussian
             loss, metrics = loss + term, {**metrics, **policy, "entropy": entropy}
-        if context.train:
+        if context.train and options.gaze != "search":
             metrics["action_clamp_rate"] = jnp.mean((trajectory.actions < 0) | (trajectory.actions > 1))
         return Result(loss, metrics, summary[:, 0], {}, carry=carry)
 
@@ -149,7 +173,7 @@ class SaccadeObjective(SaccadeNetwork):
             return errors.sum((1, 2)) / jnp.maximum(scored.sum((1, 2, 3)), 1)
 
         final = error(self.reconstruct(trajectory.seen, last))
-        if not self.config.mode.rewards_over_blank:  # the gains add up to the first error less the last
+        if self.config.mode.reward != "over_blank":  # the gains add up to the first error less the last
             return final, jnp.zeros_like(trajectory.log_prob).at[0].set(error(jnp.zeros(())) - final)
         seen, blank = stop_gradient((trajectory.seen, trajectory.blank))
         return final, self.after_each(seen, blank, error) - self.after_each(seen, seen, error)
@@ -157,7 +181,7 @@ class SaccadeObjective(SaccadeNetwork):
     def _pixel_metrics(self, seen: Outcome, images: Float[Array, "B S S C"]) -> dict[str, Array]:
         """The error after each glimpse, and that of a uniform downsample with as many samples as they all have."""
         errors = jnp.square(self.reconstructions(seen) - images).mean((1, 2, 3, 4))
-        side = round(math.sqrt(self.config.mode.samples))
+        side = round(math.sqrt(self.config.mode.samples(self.config.mode.num_glimpses)))
         small = jax.image.resize(images, (len(images), side, side, images.shape[-1]), "cubic")
         downsample = jnp.clip(jax.image.resize(small, images.shape, "cubic"), 0, 1)
         return {

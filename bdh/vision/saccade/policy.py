@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Key
 from bdh.layer import kernels
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.canvas import LastGlimpse
-from bdh.vision.saccade.foveation import SIGMA_RANGE, sigma_of
+from bdh.vision.saccade.foveation import sigma_of, width_of
 from bdh.vision.saccade.types import Actions, State
 from bdh.vision.stem import Dense
 
@@ -29,14 +29,15 @@ class ActionInputs(NamedTuple):
     noise: Float[Array, "K R E 3"]  # standard normal, or zeros for the policy's mean
     actions: Float[Array, "K R E 3"]  # taken in place of the policy's
     forced: Bool[Array, "K 1 1 1"]  # where `actions` applies
+    log_prob: Float[Array, "K R"] | None = None  # if the searching gaze has chosen all of `actions`
 
 
 def fixed_actions(glimpses: int, eyes: int) -> Float[np.ndarray, "K E 3"]:
     """The cells of an even grid. Of the sigmas tried, 0.295 of a cell reconstructs best."""
-    count, (low, high) = glimpses * eyes, SIGMA_RANGE
+    count = glimpses * eyes
     rows, actions = round(math.sqrt(count)), []
     for row, cells in enumerate(map(len, np.array_split(np.arange(count), rows))):
-        width = min((0.295 / math.sqrt(rows * cells) - low) / (high - low), 1)
+        width = min(width_of(0.295 / math.sqrt(rows * cells)), 1)
         actions += [((cell + 0.5) / cells, (row + 0.5) / rows, width) for cell in range(cells)]
     return np.array(actions, np.float32).reshape(glimpses, eyes, 3)
 
@@ -61,9 +62,7 @@ def draw_action_inputs(
     actions = draw(jax.random.uniform)
     if config.mode.gaze == "fixed":
         actions = jnp.broadcast_to(planned_actions(config, glimpses)[:, None], actions.shape)
-    return ActionInputs(
-        noise=noise, actions=actions, forced=jnp.full((glimpses, 1, 1, 1), config.mode.gaze != "learned")
-    )
+    return ActionInputs(noise=noise, actions=actions, forced=jnp.full((glimpses, 1, 1, 1), not config.mode.learns_gaze))
 
 
 def gaussian_log_prob(action: Array, mean: Array, log_std: Array) -> Array:

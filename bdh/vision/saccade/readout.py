@@ -11,6 +11,7 @@ from jaxtyping import Float, Int, PyTree
 from bdh.vision import augment
 from bdh.vision.config import VisionConfig
 from bdh.vision.saccade.model import MEMORIES, Outcome, RecurrentAttention
+from bdh.vision.saccade.stopping import Stopping
 from bdh.vision.stem import Dense
 
 
@@ -23,6 +24,7 @@ class SaccadeNetwork(nn.Module):
         self.encoder = RecurrentAttention(self.config)
         self.head = MEMORIES[self.config.mode.memory][1](self.config)
         self.classifier = Dense(self.classes, dtype, nn.initializers.zeros, role="default")
+        self.stopping = Stopping()
 
     def reconstruct(self, seen: Outcome, index: Int[Array, ""] | int) -> Float[Array, "R C S S"]:
         """After the glimpse of that index, normalized."""

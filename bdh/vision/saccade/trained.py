@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, PyTree
+from jaxtyping import Bool, Float, PyTree
 from PIL import Image
 
 from bdh.errors import Error
@@ -23,6 +23,7 @@ from bdh.vision.saccade.model import RecurrentAttention, Trajectory
 from bdh.vision.saccade.objective import views_of
 from bdh.vision.saccade.policy import draw_action_inputs
 from bdh.vision.saccade.readout import SaccadeNetwork
+from bdh.vision.saccade.stopping import Stopping, held
 from bdh.vision.saccade.types import Look
 from bdh.vision.task import Batch
 from bdh.vision.trained import VisionModel, in_padded_rows
@@ -48,8 +49,9 @@ class SaccadeModel(VisionModel):
         Returns:
             A named tuple of NumPy arrays for B images and K glimpses: `centers` (B, K, 2) as fractions (x, y),
             `sigmas` (B, K), `glimpses` (B, K, P, P, C), `logits` (B, K, classes) and `reconstructions`
-            (B, K, S, S, C). With several eyes the first three have an axis for them after K. The last two are None
-            if the model was trained without classes, or without pixels.
+            (B, K, S, S, C). With several eyes the first three have an axis for them after K. The next two are None
+            if the model was trained without classes, or without pixels. `taken` (B, K) is false once a model with
+            `mode.may_stop` has stopped, and the others then repeat its last glimpse.
 
         Example:
             >>> import bdh
@@ -111,11 +113,18 @@ class SaccadeModel(VisionModel):
     def _roll_out(self, variables: Variables, batch: Batch, glimpses: int) -> Trajectory:
         return self.model.apply(variables, *self._arguments(batch, glimpses))[0]
 
+    def _taken(self, params: PyTree[Array], summaries: Float[Array, "K B d"]) -> Bool[Array, "K B"]:
+        if not self._config.mode.may_stop:
+            return jnp.ones(summaries.shape[:2], bool)
+        logits = summaries @ params["classifier"]["kernel"] + params["classifier"]["bias"]
+        return Stopping().apply({"params": params["stopping"]}, logits)[0]  # type: ignore[return-value]
+
     def _apply(self, variables: Variables, batch: Batch, steps: int) -> Features:
         trajectory = self._roll_out(variables, batch, self._checked(steps))
-        tokens = trajectory.tokens[-1]
+        taken = self._taken(self._outputs, trajectory.seen.summary)
+        summary, tokens = (held(each, taken)[-1] for each in (trajectory.seen.summary, trajectory.tokens))
         grid = round(tokens.shape[1] ** 0.5)
-        return Features(trajectory.seen.summary[-1], tokens.reshape(len(tokens), grid, grid, -1))
+        return Features(summary, tokens.reshape(len(tokens), grid, grid, -1))
 
     @functools.cached_property
     def _compiled_look(self) -> Any:
@@ -130,6 +139,8 @@ class SaccadeModel(VisionModel):
             pixels = network.reconstructions(trajectory.seen) if options.pixel_weight else None
             seen = jnp.clip(augment.denormalize(trajectory.glimpses, self._config.augment), 0, 1)
             centers, sigmas = gaze(trajectory.actions)
-            return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), Look(centers, sigmas, seen, logits, pixels))  # type: ignore[arg-type]
+            taken = self._taken(params, trajectory.seen.summary)
+            parts = Look(centers, sigmas, seen, logits, pixels, None)  # type: ignore[arg-type]
+            return jax.tree.map(lambda leaf: held(leaf, taken).swapaxes(0, 1), parts)._replace(taken=taken.T)
 
         return jax.jit(look, static_argnames="glimpses")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int, PyTree
+from jaxtyping import Bool, Float, Int, PyTree
 
 from bdh.vision.config import VisionConfig
 
@@ -50,6 +50,7 @@ class Look(NamedTuple):
     glimpses: Float[np.ndarray, "B K *E P P C"]  # in [0, 1]
     logits: Float[np.ndarray, "B K classes"] | None  # None if it was trained without classes
     reconstructions: Float[np.ndarray, "B K S S C"] | None  # in [0, 1]; None if mode.pixel_weight was 0
+    taken: Bool[np.ndarray, "B K"]  # false once the model has stopped; the other fields then repeat its last glimpse
 
 
 class GlimpseMemory(nn.Module):

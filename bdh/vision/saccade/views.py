@@ -33,8 +33,11 @@ class ResizedView(NamedTuple):
             ),
         )
 
-    def overview(self, config: VisionConfig) -> Float[Array, "S S C"]:
-        return self.image
+    def overview(self, config: VisionConfig, side: int | None = None) -> Float[Array, "S S C"]:
+        return self.image if side is None else jax.image.resize(self.image, (side, side, self.image.shape[2]), "linear")
+
+    def sides(self) -> Float[Array, "2"]:
+        return jnp.ones(2)
 
     def glimpse(self, action: Float[Array, "3"], config: VisionConfig) -> Sampled:
         options, gaze = config.mode, gaze_of(action, config.mode.fovea_radius_scale)
@@ -52,9 +55,14 @@ class WholeView(NamedTuple):
     crop: augment.Crop
     colour_key: Key[Array, ""] | None = None  # for the changes of colour in training
 
-    def overview(self, config: VisionConfig) -> Float[Array, "S S C"]:
-        """The view squeezed into `vision.image_size`, in [0, 1]: the target of the reconstruction."""
-        side = config.vision.image_size
+    def sides(self) -> Float[Array, "2"]:
+        """The view's width and height, over the shorter one."""
+        pixels = (self.size * self.crop.size)[::-1]
+        return pixels / pixels.min()
+
+    def overview(self, config: VisionConfig, side: int | None = None) -> Float[Array, "S S C"]:
+        """The view squeezed into a square, in [0, 1]. At `vision.image_size` it is the reconstruction's target."""
+        side = side or config.vision.image_size
         places = jnp.broadcast_to((jnp.arange(side) + 0.5) / side, (2, side))
         return self._sample(places, jnp.full((2, side), 1 / side), config)
 
@@ -65,8 +73,7 @@ class WholeView(NamedTuple):
             offset, spacing = unwarp(gaze, steps, size, 1)
         else:
             offset, spacing = gaze.radius * (2 * steps / size - 1), jnp.full(size, 2 * gaze.radius / size)
-        sides = (self.size * self.crop.size)[::-1, None]
-        scale = sides.min() / sides  # from fractions of the shorter side to fractions of each
+        scale = 1 / self.sides()[:, None]  # from fractions of the shorter side to fractions of each
         places, spacing = gaze.center[:, None] + scale * offset, scale * spacing
         return augment.normalize(self._sample(places, spacing, config), config.augment), places, spacing
 

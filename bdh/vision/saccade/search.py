@@ -1,0 +1,71 @@
+"""The searching gaze: it scores every place and width on a coarse overview, and draws its fixations from those scores.
+
+A draw lowers the scores around it, so the next goes elsewhere. Since it is a distribution, it can want two places at
+once, where a regressed centre would settle between them. `types.py` names the axes; O is the overview's side.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from bdh.layer import kernels
+from bdh.vision import stem
+from bdh.vision.config import VisionConfig
+from bdh.vision.saccade.foveation import sigma_of, width_of
+from bdh.vision.saccade.policy import ActionInputs
+from bdh.vision.stem import Dense
+
+_FEATURES = 16
+_HOPS = 3  # of 3 × 3 cells each, so a score sees 7 × 7
+_GAIN, _INHIBITION = 4.0, 8.0  # in nats of a score
+
+
+def choices(config: VisionConfig) -> Float[Array, "choices 3"]:
+    """The actions to draw from: row by row, each cell's centre at each of `gaze_sigmas`."""
+    side, widths = config.mode.overview_size, [width_of(sigma) for sigma in config.mode.gaze_sigmas]
+    centres = stem.cell_centres(side, side).reshape(-1, 2).repeat(len(widths), 0)
+    return jnp.column_stack([centres, np.tile(widths, side**2)])
+
+
+class SearchingGaze(nn.Module):
+    config: VisionConfig
+
+    @nn.compact
+    def __call__(
+        self, overviews: Float[Array, "B O O C"], sides: Float[Array, "B 2"], inputs: ActionInputs, *, explore: bool
+    ) -> tuple[Float[Array, "K R E 3"], Float[Array, "K R"]]:
+        """The actions and their log-probabilities. `sides` are each view's width and height over the shorter one."""
+        (glimpses, rollouts, eyes, _), options = inputs.noise.shape, choices(self.config)
+        hidden = overviews
+        for _ in range(_HOPS):
+            hidden = kernels.relu(Dense(_FEATURES, "float32", role="default", neighbours=True)(hidden))
+        by_width = Dense(len(self.config.mode.gaze_sigmas), "float32", nn.initializers.zeros, role="default")(hidden)
+        scores, sides = (each.repeat(rollouts // len(sides), 0) for each in (_GAIN * by_width, sides))
+        strength, reach = jnp.exp(self.param("inhibition", nn.initializers.zeros, (2,)))
+
+        def fixate(scores: Array, given: ActionInputs) -> tuple[Array, tuple[Array, Array]]:
+            log_probs = jax.nn.log_softmax(scores)
+            index = _drawn(log_probs, jax.scipy.special.ndtr(given.noise[:, 0])) if explore else log_probs.argmax(-1)
+            index = jnp.where(given.forced[0], jnp.square(given.actions[:, None] - options).sum(-1).argmin(-1), index)
+            action = options[index]
+            radius = reach * self.config.mode.fovea_radius_scale * sigma_of(action[:, 2:])
+            distances = jnp.square((options[:, :2] - action[:, None, :2]) * sides[:, None]).sum(-1) / radius**2
+            scores -= _INHIBITION * strength * jnp.exp(-distances / 2)
+            return scores, (action, jnp.take_along_axis(log_probs, index[:, None], -1)[:, 0])
+
+        def eye_by_eye(leaf: Array) -> Array:
+            return jnp.broadcast_to(leaf, inputs.noise.shape).swapaxes(1, 2).reshape(-1, rollouts, 3)
+
+        in_turn = jax.tree.map(eye_by_eye, inputs)
+        in_turn = in_turn._replace(forced=in_turn.forced[:, :1, 0])
+        _, (actions, log_prob) = jax.lax.scan(fixate, scores.reshape(rollouts, -1), in_turn)
+        return actions.reshape(glimpses, eyes, rollouts, 3).swapaxes(1, 2), log_prob.reshape(glimpses, eyes, -1).sum(1)
+
+
+def _drawn(log_probs: Float[Array, "R choices"], uniform: Float[Array, " R"]) -> Array:
+    """By the inverse of the distribution function, which takes one random number and not one for each choice."""
+    totals = jnp.cumsum(jnp.exp(log_probs), -1)
+    return (totals < uniform[:, None] * totals[:, -1:]).sum(-1)
