@@ -46,6 +46,21 @@ def test_training_pictures_are_made_afresh_and_no_digit_is_in_two_splits():
         assert sorted(picture(each).max() for each in task(clutter=0, validate_on=split).valid_data()) == shades
 
 
+def test_a_sum_is_of_the_two_digits_that_the_picture_shows():
+    write_digits()
+    sums, pairs = task(type="digit_sums", side=100, clutter=0), set()
+    stream = sums.train_stream(0, 2)
+    for example in [*sums.valid_data(), *(stream[place] for place in range(66))]:
+        shades, areas = np.unique(picture(example), return_counts=True)
+        first, second = shades[areas >= 28 * 20][1:].tolist()  # their margins of 4 pixels may overlap
+        assert example["label"] == first % 10 + second % 10
+        pairs.add((first, second))
+    assert len(pairs) > 40 and all((first > 22) == (second > 22) for first, second in pairs)
+    assert list(sums.source.names) == [str(total) for total in range(19)]
+    with pytest.raises(bdh.Error, match="at least 68"):
+        task(type="digit_sums", side=60)
+
+
 def test_the_file_is_downloaded_once_without_a_path():
     write_digits(data := io.BytesIO())
     with serving(lambda _: (200, {}, data.getvalue())) as url:

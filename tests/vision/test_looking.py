@@ -103,10 +103,10 @@ def test_look_takes_any_pictures_and_any_number_of_glimpses(_saccade_run):
     model, array = bdh.load(_saccade_run), RNG.integers(256, size=(40, 90, 3), dtype=np.uint8)
     Image.fromarray(array).save("photo.png")
     look = model.look(["photo.png", Image.fromarray(array), array / 255, np.zeros((300, 7), np.uint8)], glimpses=5)
-    assert [part.shape for part in look] == [(4, 5, 2), (4, 5), (4, 5, 4, 4, 3), (4, 5, 6), (4, 5, 16, 16, 3)]
+    assert [part.shape for part in look] == [(4, 5, 2), (4, 5), (4, 5, 4, 4, 3), (4, 5, 6), (4, 5, 16, 16, 3), (4, 5)]
     assert model.classes == ["disc", "ring", "square", "triangle", "plus", "saltire"]
     for part, alone in zip(look, model.look(array), strict=True):  # neither company nor later glimpses matter
-        assert_close(part[:3, :2], alone.repeat(3, 0))
+        assert_close(1.0 * part[:3, :2], 1.0 * alone.repeat(3, 0))
     for count in (0, 1.5, 10**6):
         with pytest.raises(bdh.Error, match="at least one glimpse and at most 1,024"):
             model.look(array, count)
@@ -153,7 +153,7 @@ def test_the_command_draws_a_picture_or_an_animation(_saccade_run, capsys):
 def test_a_long_animation_keeps_every_fixation_in_its_eyes_colour():
     rng, places = np.random.default_rng(0), (np.arange(24) % 6 + 0.5, np.arange(24) // 6 + 0.5)
     centers = np.stack(places, -1)[:, None] / 6
-    look = Look(centers, np.zeros((24, 1)), rng.random((24, 1, 8, 8, 3)), None, None)
+    look = Look(centers, np.zeros((24, 1)), rng.random((24, 1, 8, 8, 3)), None, None, np.ones(24, bool))
     columns = drawing.moments(Image.new("RGB", (60, 60)), (0, 0, 60, 60), look, ())
     _, data = encode(np.stack([drawing.sheet([column]) for column in columns]))
     with Image.open(io.BytesIO(data)) as animation:

@@ -49,7 +49,7 @@ class SaccadeModel(VisionModel):
         Returns:
             A named tuple of NumPy arrays for B images and K glimpses: `centers` (B, K, 2) as fractions (x, y),
             `sigmas` (B, K), `glimpses` (B, K, P, P, C), `logits` (B, K, classes) and `reconstructions`
-            (B, K, S, S, C). With several eyes the first three have an axis for them after K. The next two are None
+            (B, K, S, S, C). With several eyes the first three have an axis for them after K. The last two are None
             if the model was trained without classes, or without pixels. `taken` (B, K) is false once a model with
             `mode.may_stop` has stopped, and the others then repeat its last glimpse.
 
