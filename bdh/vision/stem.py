@@ -52,12 +52,12 @@ def unpatchify(patches: Array, patch: int) -> Array:
     return blocks.swapaxes(2, 3).reshape(rows, height * patch, width * patch, -1)
 
 
-def _neighbourhoods(x: Array) -> Array:
-    """Each cell of (B, H, W, C) with its eight neighbours, (B·H·W, 9C)."""
+def neighbourhoods(x: Array, side: int = 3) -> Array:
+    """The square around each cell of (B, H, W, C), as (B·H·W, side²·C)."""
     _, height, width, depth = x.shape
-    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    shifted = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
-    return jnp.concatenate(shifted, -1).reshape(-1, 9 * depth)
+    padded = jnp.pad(x, [(0, 0), (side // 2,) * 2, (side // 2,) * 2, (0, 0)])
+    shifted = [padded[:, i : i + height, j : j + width] for i in range(side) for j in range(side)]
+    return jnp.concatenate(shifted, -1).reshape(-1, side**2 * depth)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -66,13 +66,13 @@ def _convolve(x: Array, kernel: Array, dtype: jnp.dtype) -> Array:
 
     Its gradients are matrix products too. On a CPU, those of XLA's own convolution are several times slower.
     """
-    return product(_neighbourhoods(x), kernel, dtype)
+    return product(neighbourhoods(x), kernel, dtype)
 
 
 def _convolve_backward(dtype: jnp.dtype, kept: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     """Each cell of x met the nine outputs around it, through the kernel turned by half a circle."""
     x, kernel = kept
-    around, depth = _neighbourhoods(g.reshape(*x.shape[:3], -1)), x.shape[-1]
+    around, depth = neighbourhoods(g.reshape(*x.shape[:3], -1)), x.shape[-1]
     turned = kernel.reshape(9, depth, -1)[::-1].swapaxes(1, 2).reshape(-1, depth)
     for_kernel = product(x.reshape(-1, depth), around, dtype, "aTb").reshape(depth, 9, -1)
     for_x = product(around, turned, dtype).reshape(x.shape)

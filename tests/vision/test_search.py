@@ -57,7 +57,7 @@ def test_a_fixation_lowers_the_scores_around_it_by_the_distance_in_pixels():
     flat = jax.tree.map(np.zeros_like, searched(config, overview, 1, 1)[1])
     (actions, log_prob), _ = searched(config, overview, 50, 2, variables=flat, sides=(2, 1))
     cells = np.array(list(itertools.product([1 / 6, 1 / 2, 5 / 6], repeat=2)))
-    for first, second, found in zip(*actions[:, :, 0, :2], log_prob[1], strict=True):
+    for first, second, found in zip(*np.asarray(actions)[:, :, 0, :2], log_prob[1], strict=True):
         scores = -8 * np.exp(-np.square((np.vstack([second, cells]) - first) * [2, 1]).sum(1) / (2 * 0.4**2))
         assert found == pytest.approx(scores[0] - scipy.special.logsumexp(scores[1:]), abs=1e-4)
     np.testing.assert_allclose(log_prob[0], -np.log(9), atol=1e-5)
@@ -67,8 +67,7 @@ def test_two_eyes_take_turns_and_visit_both_of_two_targets():
     config, overview = configured(num_eyes=2, overview_size=8, gaze_sigmas=[0.05]), np.zeros((8, 8, 3))
     overview[1, 6], overview[5, 2] = 1, 0.9
     weights = jax.tree.map(np.zeros_like, searched(config, overview, 1, 1)[1])
-    for dense in (each for each in weights["params"].values() if isinstance(each, dict)):
-        dense["kernel"][4 * (len(dense["kernel"]) // 9) if len(dense["kernel"]) % 9 == 0 else 0, 0] = 1  # its own cell
+    weights["params"]["Dense_0"]["kernel"][3 * 24, 0] = weights["params"]["Dense_1"]["kernel"][0, 0] = 1  # its own red
     (actions, _), _ = searched(config, overview, 1, 1, explore=False, variables=weights)
     assert_close(actions[0, 0, :, :2], np.float32([[6.5, 1.5], [2.5, 5.5]]) / 8)
 

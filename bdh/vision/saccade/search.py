@@ -4,6 +4,8 @@ A draw lowers the scores around it, so the next goes elsewhere. Since it is a di
 once, where a regressed centre would settle between them. `types.py` names the axes; O is the overview's side.
 """
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,8 +20,8 @@ from bdh.vision.saccade.foveation import sigma_of, width_of
 from bdh.vision.saccade.policy import ActionInputs
 from bdh.vision.stem import Dense
 
-_FEATURES = 16
-_HOPS = 3  # of 3 × 3 cells each, so a score sees 7 × 7
+_FEATURES = 32
+_WINDOW = 7  # cells a side that a score sees
 _GAIN, _INHIBITION = 4.0, 8.0  # in nats of a score
 
 
@@ -39,21 +41,18 @@ class SearchingGaze(nn.Module):
     ) -> tuple[Float[Array, "K R E 3"], Float[Array, "K R"]]:
         """The actions and their log-probabilities. `sides` are each view's width and height over the shorter one."""
         (glimpses, rollouts, eyes, _), options = inputs.noise.shape, choices(self.config)
-        hidden = overviews
-        for _ in range(_HOPS):
-            hidden = kernels.relu(Dense(_FEATURES, "float32", role="default", neighbours=True)(hidden))
+        hidden = kernels.relu(Dense(_FEATURES, "float32", role="default")(stem.neighbourhoods(overviews, _WINDOW)))
         by_width = Dense(len(self.config.mode.gaze_sigmas), "float32", nn.initializers.zeros, role="default")(hidden)
-        scores, sides = (each.repeat(rollouts // len(sides), 0) for each in (_GAIN * by_width, sides))
+        scores, sides = (each.reshape(len(sides), -1).repeat(rollouts // len(sides), 0) for each in (by_width, sides))
         strength, reach = jnp.exp(self.param("inhibition", nn.initializers.zeros, (2,)))
 
         def fixate(scores: Array, given: ActionInputs) -> tuple[Array, tuple[Array, Array]]:
             log_probs = jax.nn.log_softmax(scores)
             index = _drawn(log_probs, jax.scipy.special.ndtr(given.noise[:, 0])) if explore else log_probs.argmax(-1)
-            index = jnp.where(given.forced[0], jnp.square(given.actions[:, None] - options).sum(-1).argmin(-1), index)
+            index = jnp.where(given.forced[0], _squared_distances(given.actions, options).argmin(-1), index)
             action = options[index]
             radius = reach * self.config.mode.fovea_radius_scale * sigma_of(action[:, 2:])
-            distances = jnp.square((options[:, :2] - action[:, None, :2]) * sides[:, None]).sum(-1) / radius**2
-            scores -= _INHIBITION * strength * jnp.exp(-distances / 2)
+            scores -= _INHIBITION * strength * jnp.exp(-_squared_distances(action[:, :2], options, sides / radius) / 2)
             return scores, (action, jnp.take_along_axis(log_probs, index[:, None], -1)[:, 0])
 
         def eye_by_eye(leaf: Array) -> Array:
@@ -61,8 +60,15 @@ class SearchingGaze(nn.Module):
 
         in_turn = jax.tree.map(eye_by_eye, inputs)
         in_turn = in_turn._replace(forced=in_turn.forced[:, :1, 0])
-        _, (actions, log_prob) = jax.lax.scan(fixate, scores.reshape(rollouts, -1), in_turn)
+        _, (actions, log_prob) = jax.lax.scan(fixate, _GAIN * scores, in_turn)
         return actions.reshape(glimpses, eyes, rollouts, 3).swapaxes(1, 2), log_prob.reshape(glimpses, eyes, -1).sum(1)
+
+
+def _squared_distances(points: Array, options: Array, scales: Array | None = None) -> Float[Array, "R choices"]:
+    """Along the axes that `points` has. They are added in turn, since a CPU is slow to sum so short an axis."""
+    scales = jnp.ones_like(points) if scales is None else scales
+    gaps = (scales[:, axis, None] * (points[:, axis, None] - options[:, axis]) for axis in range(points.shape[1]))
+    return functools.reduce(jnp.add, map(jnp.square, gaps))
 
 
 def _drawn(log_probs: Float[Array, "R choices"], uniform: Float[Array, " R"]) -> Array:
