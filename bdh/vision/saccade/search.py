@@ -41,6 +41,7 @@ class SearchingGaze(nn.Module):
     ) -> tuple[Float[Array, "K R E 3"], Float[Array, "K R"]]:
         """The actions and their log-probabilities. `sides` are each view's width and height over the shorter one."""
         (glimpses, rollouts, eyes, _), options = inputs.noise.shape, choices(self.config)
+        overviews -= overviews.mean((1, 2), keepdims=True)  # or the padding stands out, and can draw the gaze
         hidden = kernels.relu(Dense(_FEATURES, "float32", role="default")(stem.neighbourhoods(overviews, _WINDOW)))
         by_width = Dense(len(self.config.mode.gaze_sigmas), "float32", nn.initializers.zeros, role="default")(hidden)
         scores, sides = (each.reshape(len(sides), -1).repeat(rollouts // len(sides), 0) for each in (by_width, sides))
