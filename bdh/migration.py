@@ -86,6 +86,7 @@ _ADDED_BY_KIND: dict[str, dict[str, Json]] = {
             "overview_size": 16,
             "gaze_sigmas": [0.07, 0.14],
             "may_stop": False,
+            "entropy_weight": 0.0,
         },
     },
 }

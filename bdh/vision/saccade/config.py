@@ -74,6 +74,7 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
         "The right class's probability, each glimpse's gain over a blank one, or the fall of the error. "
         "auto is answer for a classifier that searches or stops, and otherwise total for canvas and over_blank.",
     )
+    entropy_weight: float = _option(0.0, "Subtracts this much of the gaze's entropy from the loss.", NON_NEGATIVE)
     reward_scale: float = _option(100.0, "Lifts rewards well above √norm_epsilon.", POSITIVE)
     policy_updates: int = _option(1, "Steps on each batch's rollouts; the clip acts from 2.", POSITIVE)
     batch_repeats: int = _option(1, "Fresh rollouts of a batch, in turn, for one update.", POSITIVE)
@@ -136,7 +137,7 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
         if not self.lejepa_weight:
             yield "views sigreg_weight sigreg_directions", "mode.lejepa_weight is 0"
         if self.gaze != "learned":
-            others = " anchored_gaze learn_gaze_noise" if self.gaze == "search" else " gdpo"
+            others = " anchored_gaze learn_gaze_noise" if self.gaze == "search" else " gdpo entropy_weight"
             yield "gaze_noise gaze_discount detach_policy_from_recon" + others, f"mode.gaze is {self.gaze}"
         if self.gaze != "search":
             yield "overview_size gaze_sigmas", f"mode.gaze is {self.gaze}"
@@ -147,7 +148,7 @@ class SaccadeOptions(LejepaOptions, DistillOptions):
         if not self.gdpo.enabled:
             yield (
                 " ".join(f"gdpo.{name}" for name in fields(GDPOConfig) if name != "enabled")
-                + " learn_gaze_noise hard_reward reward_scale policy_updates classify_reward_weight",
+                + " learn_gaze_noise hard_reward entropy_weight reward_scale policy_updates classify_reward_weight",
                 "the gaze does not learn by GDPO",
             )
 

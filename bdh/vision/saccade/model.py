@@ -131,7 +131,7 @@ class RecurrentAttention(nn.Module):
     def __call__(
         self, images: View | Array, action_inputs: ActionInputs, *, train: bool = False, rows: Array | None = None
     ) -> tuple[Trajectory, Array]:
-        """The trajectory, and the log of the policy's standard deviations (3,)."""
+        """The trajectory, and the entropy of one eye's action."""
         options, (glimpses, rollouts, eyes, _) = self.config.mode, action_inputs.noise.shape
         if not isinstance(images, View):
             images = jax.vmap(
@@ -140,9 +140,13 @@ class RecurrentAttention(nn.Module):
         group = rollouts // len(images[0])
         rows = ((jnp.arange(len(images[0])) if rows is None else rows)[:, None] * group + jnp.arange(group)).ravel()
 
+        # Learned slowly: noise always costs reward, and a policy that sheds it early stops exploring.
+        log_std = math.log(options.gaze_noise) + 0.2 * self.param("noise", nn.initializers.zeros, (3,))
+        log_std = log_std if options.learn_gaze_noise else stop_gradient(log_std)
+        entropy = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
         if options.gaze == "search":
             overviews = jax.vmap(lambda view: view.overview(self.config, options.overview_size))(images)
-            actions, log_prob = SearchingGaze(self.config, name="search")(
+            actions, log_prob, entropy = SearchingGaze(self.config, name="search")(
                 augment.normalize(overviews, self.config.augment),
                 jax.vmap(lambda view: view.sides())(images),
                 action_inputs,
@@ -156,9 +160,6 @@ class RecurrentAttention(nn.Module):
             actions=jnp.broadcast_to(policy.fixed_actions(1, eyes)[0], (rollouts, eyes, 3)),
             memory=MEMORIES[options.memory][0](self.config, parent=None).empty(rollouts, glimpses),
         )
-        # Learned slowly: noise always costs reward, and a policy that sheds it early stops exploring.
-        log_std = math.log(options.gaze_noise) + 0.2 * self.param("noise", nn.initializers.zeros, (3,))
-        log_std = log_std if options.learn_gaze_noise else stop_gradient(log_std)
         truncations = np.arange(glimpses) % (options.backprop_glimpses or glimpses) == 0
         truncations[0] = False  # the first summary is a parameter
 
@@ -172,4 +173,4 @@ class RecurrentAttention(nn.Module):
         anchors = jnp.asarray(policy.planned_actions(self.config, glimpses))
         by_glimpse = StepInputs(action_inputs, jnp.asarray(truncations), anchors)
         _, trajectory = scan(self.config, train, name="saccade")(first, by_glimpse, first, images, rows, log_std)
-        return trajectory, log_std
+        return trajectory, entropy

@@ -84,7 +84,7 @@ class SaccadeObjective(SaccadeNetwork):
         context, replaying = self._replay_context(context)
         views = views_of(config, batch, context)
         action_inputs = self._action_inputs(context, group, replaying)
-        trajectory, log_std = self.encoder(views, action_inputs, train=context.train, rows=context.rows)
+        trajectory, entropy = self.encoder(views, action_inputs, train=context.train, rows=context.rows)
         last: Array | int = options.num_glimpses - 1
         if context.train and options.min_glimpses:
             last = jax.random.randint(stream(context, "glimpses"), (), options.min_glimpses - 1, options.num_glimpses)
@@ -140,9 +140,7 @@ class SaccadeObjective(SaccadeNetwork):
                 both = rewards(gain.reshape(-1, group), error.reshape(-1, group), options.reward_scale)
             log_prob = (jnp.sum(trajectory.log_prob * looked, 0) + stop_log_prob).reshape(-1, group)
             term, policy, carry = self._policy_loss(trajectory, log_prob, both, context, replaying)
-            gaussian = jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e))
-            entropy = -trajectory.log_prob.mean() / options.num_eyes if options.gaze == "search" else gaussian
-            loss, metrics = loss + term, {**metrics, **policy, "entropy": entropy}
+            loss, metrics = loss + term - options.entropy_weight * entropy, {**metrics, **policy, "entropy": entropy}
         if context.train and options.gaze != "search":
             metrics["action_clamp_rate"] = jnp.mean((trajectory.actions < 0) | (trajectory.actions > 1))
         return Result(loss, metrics, summary[:, 0], {}, carry=carry)

@@ -38,31 +38,41 @@ class SearchingGaze(nn.Module):
     @nn.compact
     def __call__(
         self, overviews: Float[Array, "B O O C"], sides: Float[Array, "B 2"], inputs: ActionInputs, *, explore: bool
-    ) -> tuple[Float[Array, "K R E 3"], Float[Array, "K R"]]:
-        """The actions and their log-probabilities. `sides` are each view's width and height over the shorter one."""
+    ) -> tuple[Float[Array, "K R E 3"], Float[Array, "K R"], Float[Array, ""]]:
+        """Actions, their log-probabilities, and a draw's mean entropy. `sides` are each view's over its shorter one."""
         (glimpses, rollouts, eyes, _), options = inputs.noise.shape, choices(self.config)
         overviews -= overviews.mean((1, 2), keepdims=True)  # or the padding stands out, and can draw the gaze
         hidden = kernels.relu(Dense(_FEATURES, "float32", role="default")(stem.neighbourhoods(overviews, _WINDOW)))
-        by_width = Dense(len(self.config.mode.gaze_sigmas), "float32", nn.initializers.zeros, role="default")(hidden)
+        learned = Dense(len(self.config.mode.gaze_sigmas), "float32", nn.initializers.zeros, role="default")(hidden)
+        by_width = _GAIN * learned + _log_contrast(overviews).reshape(-1, 1)
         scores, sides = (each.reshape(len(sides), -1).repeat(rollouts // len(sides), 0) for each in (by_width, sides))
         strength, reach = jnp.exp(self.param("inhibition", nn.initializers.zeros, (2,)))
 
-        def fixate(scores: Array, given: ActionInputs) -> tuple[Array, tuple[Array, Array]]:
+        def fixate(scores: Array, given: ActionInputs) -> tuple[Array, tuple[Array, ...]]:
             log_probs = jax.nn.log_softmax(scores)
             index = _drawn(log_probs, jax.scipy.special.ndtr(given.noise[:, 0])) if explore else log_probs.argmax(-1)
             index = jnp.where(given.forced[0], _squared_distances(given.actions, options).argmin(-1), index)
             action = options[index]
             radius = reach * self.config.mode.fovea_radius_scale * sigma_of(action[:, 2:])
             scores -= _INHIBITION * strength * jnp.exp(-_squared_distances(action[:, :2], options, sides / radius) / 2)
-            return scores, (action, jnp.take_along_axis(log_probs, index[:, None], -1)[:, 0])
+            entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
+            return scores, (action, jnp.take_along_axis(log_probs, index[:, None], -1)[:, 0], entropy)
 
         def eye_by_eye(leaf: Array) -> Array:
             return jnp.broadcast_to(leaf, inputs.noise.shape).swapaxes(1, 2).reshape(-1, rollouts, 3)
 
         in_turn = jax.tree.map(eye_by_eye, inputs)
         in_turn = in_turn._replace(forced=in_turn.forced[:, :1, 0])
-        _, (actions, log_prob) = jax.lax.scan(fixate, _GAIN * scores, in_turn)
-        return actions.reshape(glimpses, eyes, rollouts, 3).swapaxes(1, 2), log_prob.reshape(glimpses, eyes, -1).sum(1)
+        _, (actions, log_prob, entropy) = jax.lax.scan(fixate, scores, in_turn)
+        actions = actions.reshape(glimpses, eyes, rollouts, 3).swapaxes(1, 2)
+        return actions, log_prob.reshape(glimpses, eyes, -1).sum(1), entropy.mean()
+
+
+def _log_contrast(overviews: Float[Array, "B O O C"]) -> Float[Array, "B O O"]:
+    """Where an untrained gaze goes. Blank glimpses teach the classifier nothing, and then no reward teaches the gaze."""
+    cells = np.arange(overviews.shape[1])
+    blur = np.exp(-np.square(cells[:, None] - cells) / 2)
+    return 2 * jnp.log(blur @ jnp.square(overviews).mean(-1) @ blur + 1e-6)
 
 
 def _squared_distances(points: Array, options: Array, scales: Array | None = None) -> Float[Array, "R choices"]:
