@@ -10,7 +10,7 @@ def get_config():
     return {
         "kind": "vision",
         "dataset": {"type": "cluttered_mnist", "side": 60, "clutter": 4},
-        "vision": {"image_size": 30, "in_channels": 1, "embed_dim": 64},
+        "vision": {"in_channels": 1, "embed_dim": 64},
         "mode": {
             "type": "saccade",
             "memory": "synapses",
@@ -20,9 +20,8 @@ def get_config():
             "num_glimpses": 3,
             "glimpse_size": 16,
             "warp": "patched",
-            "cell_size": 6,
             "classify_weight": 1.0,
-            "pixel_weight": 0.3,
+            "pixel_weight": 0.0,
             "entropy_weight": 0.01,
             "gdpo": {
                 "enabled": True,

@@ -41,10 +41,10 @@ class SearchingGaze(nn.Module):
     ) -> tuple[Float[Array, "K R E 3"], Float[Array, "K R"], Float[Array, ""]]:
         """Actions, their log-probabilities, and a draw's mean entropy. `sides` are each view's over its shorter one."""
         (glimpses, rollouts, eyes, _), options = inputs.noise.shape, choices(self.config)
-        overviews -= overviews.mean((1, 2), keepdims=True)  # or the padding stands out, and can draw the gaze
+        overviews -= jnp.median(overviews, (1, 2), keepdims=True)  # or the padding stands out, and can draw the gaze
         hidden = kernels.relu(Dense(_FEATURES, "float32", role="default")(stem.neighbourhoods(overviews, _WINDOW)))
         learned = Dense(len(self.config.mode.gaze_sigmas), "float32", nn.initializers.zeros, role="default")(hidden)
-        by_width = _GAIN * learned + _log_contrast(overviews).reshape(-1, 1)
+        by_width = _GAIN * learned + _log_contrast(overviews, self.config).reshape(learned.shape)
         scores, sides = (each.reshape(len(sides), -1).repeat(rollouts // len(sides), 0) for each in (by_width, sides))
         strength, reach = jnp.exp(self.param("inhibition", nn.initializers.zeros, (2,)))
 
@@ -68,11 +68,11 @@ class SearchingGaze(nn.Module):
         return actions, log_prob.reshape(glimpses, eyes, -1).sum(1), entropy.mean()
 
 
-def _log_contrast(overviews: Float[Array, "B O O C"]) -> Float[Array, "B O O"]:
+def _log_contrast(overviews: Float[Array, "B O O C"], config: VisionConfig) -> Float[Array, "B O O widths"]:
     """Where an untrained gaze goes. Blank glimpses teach the classifier nothing, and then no reward teaches the gaze."""
-    cells = np.arange(overviews.shape[1])
-    blur = np.exp(-np.square(cells[:, None] - cells) / 2)
-    return 2 * jnp.log(blur @ jnp.square(overviews).mean(-1) @ blur + 1e-6)
+    places = (np.arange(overviews.shape[1]) + 0.5) / overviews.shape[1]
+    blurs = jax.nn.softmax(-np.square(np.divide.outer(places[:, None] - places, config.mode.gaze_sigmas)) / 2, 1)
+    return _GAIN * jnp.log(jnp.einsum("yiw,bij,xjw->byxw", blurs, abs(overviews).mean(-1), blurs) + 1e-3)
 
 
 def _squared_distances(points: Array, options: Array, scales: Array | None = None) -> Float[Array, "R choices"]:
