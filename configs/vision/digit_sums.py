@@ -22,7 +22,7 @@ def get_config():
             "warp": "patched",
             "classify_weight": 1.0,
             "pixel_weight": 0.0,
-            "entropy_weight": 0.01,
+            "entropy_weight": 0.02,
             "gdpo": {"enabled": True, "group_size": 2, "policy_weight": 0.1},
         },
         "augment": {"min_scale": 1.0, "max_aspect": 1.0, "flip_prob": 0.0},

@@ -42,12 +42,13 @@ def searched(config, overview, rollouts, glimpses, explore=True, variables=None,
 
 def test_paths_are_drawn_as_often_as_their_log_probabilities_say():
     config, overview = configured(gaze_sigmas=[0.05, 0.1]), np.random.default_rng(0).normal(size=(3, 3, 3))
-    (actions, log_prob), _ = searched(config, overview, 20_000, 2)
+    (actions, log_prob, entropy), _ = searched(config, overview, 20_000, 2)
     paths, first, counts = np.unique(np.hstack(actions[:, :, 0]), axis=0, return_index=True, return_counts=True)
     expected = 20_000 * np.exp(log_prob.sum(0)[first])
     common = expected > 10
     assert common.sum() > 100 and expected[common].max() > 2 * expected[common].min()
     assert scipy.stats.chi2.sf(((counts - expected) ** 2 / expected)[common].sum(), common.sum()) > 0.001
+    assert entropy == pytest.approx(-log_prob.mean(), abs=0.02)
     assert_close(np.unique(paths[:, :2]), np.float32([1, 3, 5]) / 6)
     assert_close(np.unique(0.03 + 0.47 * paths[:, 2]), np.float32([0.05, 0.1]))
 
@@ -55,7 +56,7 @@ def test_paths_are_drawn_as_often_as_their_log_probabilities_say():
 def test_a_fixation_lowers_the_scores_around_it_by_the_distance_in_pixels():
     config, overview = configured(gaze_sigmas=[0.2], fovea_radius_scale=2.0), np.zeros((3, 3, 3))
     flat = jax.tree.map(np.zeros_like, searched(config, overview, 1, 1)[1])
-    (actions, log_prob), _ = searched(config, overview, 50, 2, variables=flat, sides=(2, 1))
+    (actions, log_prob, _), _ = searched(config, overview, 50, 2, variables=flat, sides=(2, 1))
     cells = np.array(list(itertools.product([1 / 6, 1 / 2, 5 / 6], repeat=2)))
     for first, second, found in zip(*np.asarray(actions)[:, :, 0, :2], log_prob[1], strict=True):
         scores = -8 * np.exp(-np.square((np.vstack([second, cells]) - first) * [2, 1]).sum(1) / (2 * 0.4**2))
@@ -63,12 +64,11 @@ def test_a_fixation_lowers_the_scores_around_it_by_the_distance_in_pixels():
     np.testing.assert_allclose(log_prob[0], -np.log(9), atol=1e-5)
 
 
-def test_two_eyes_take_turns_and_visit_both_of_two_targets():
-    config, overview = configured(num_eyes=2, overview_size=8, gaze_sigmas=[0.05]), np.zeros((8, 8, 3))
-    overview[1, 6], overview[5, 2] = 1, 0.9
+def test_two_untrained_eyes_take_turns_and_visit_a_bright_and_a_dark_spot():
+    config, overview = configured(num_eyes=2, overview_size=8, gaze_sigmas=[0.05]), np.full((8, 8, 3), 5.0)
+    overview[1, 6], overview[5, 2] = 6, 4.1
     weights = jax.tree.map(np.zeros_like, searched(config, overview, 1, 1)[1])
-    weights["params"]["Dense_0"]["kernel"][3 * 24, 0] = weights["params"]["Dense_1"]["kernel"][0, 0] = 1  # its own red
-    (actions, _), _ = searched(config, overview, 1, 1, explore=False, variables=weights)
+    (actions, *_), _ = searched(config, overview, 1, 1, explore=False, variables=weights)
     assert_close(actions[0, 0, :, :2], np.float32([[6.5, 1.5], [2.5, 5.5]]) / 8)
 
 

@@ -134,7 +134,8 @@ class SaccadeObjective(SaccadeNetwork):
         carry = None
         if options.uses_gdpo and context.train:
             if right is not None and options.reward == "answer":
-                saved = 1 - options.samples(looked.sum(0)) / options.samples(options.num_glimpses)
+                most = options.samples(options.num_glimpses)
+                saved = (most - options.samples(looked.sum(0))) / most
                 both = stop_gradient((right.reshape(-1, group), saved.reshape(-1, group)))
             else:
                 both = rewards(gain.reshape(-1, group), error.reshape(-1, group), options.reward_scale)

@@ -69,10 +69,11 @@ class SearchingGaze(nn.Module):
 
 
 def _log_contrast(overviews: Float[Array, "B O O C"], config: VisionConfig) -> Float[Array, "B O O widths"]:
-    """Where an untrained gaze goes. Blank glimpses teach the classifier nothing, and then no reward teaches the gaze."""
+    """Where an untrained gaze goes. Blank glimpses would teach the classifier nothing, so no reward could start."""
     places = (np.arange(overviews.shape[1]) + 0.5) / overviews.shape[1]
     blurs = jax.nn.softmax(-np.square(np.divide.outer(places[:, None] - places, config.mode.gaze_sigmas)) / 2, 1)
-    return _GAIN * jnp.log(jnp.einsum("yiw,bij,xjw->byxw", blurs, abs(overviews).mean(-1), blurs) + 1e-3)
+    contrast = jnp.tanh(2 * abs(overviews).mean(-1))  # saturating, so that a large thing outdoes a bright one
+    return _GAIN * jnp.log(jnp.einsum("yiw,bij,xjw->byxw", blurs, contrast, blurs) + 1e-3)
 
 
 def _squared_distances(points: Array, options: Array, scales: Array | None = None) -> Float[Array, "R choices"]:
