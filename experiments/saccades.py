@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 
 import bdh
 
-SHORT = {"training.max_iters": 1000, "mode.num_glimpses": 4}
+SHORT = {"training.max_iters": 1000, "mode.num_glimpses": 4, "vision.embed_dim": 64}
 STOPPING = {**SHORT, "mode.may_stop": True}
 REGRESSED = {"gaze": "learned", "warp": "warped", "fovea_radius_scale": 1.6, "gaze_noise": 0.02, "gaze_discount": 0.1}
-LARGE = {"dataset": {"side": 100, "clutter": 8}, "mode": {"overview_size": 25, "gaze_sigmas": [0.055, 0.07]}}
+LARGE = {"dataset": {"side": 100, "clutter": 8}, "mode": {"overview_size": 25, "gaze_sigmas": [0.06]}}
 FIXED = {"gaze": "fixed", "fovea_radius_scale": 1.695}  # at this radius, a glimpse just covers its cell of the grid
 UNTRAINED = {"mode": {"gdpo.policy_weight": 0, "entropy_weight": 0}}
 RUNS: dict[str, list[Any]] = {
@@ -60,7 +60,7 @@ for name in filter(lambda name: (flags.folder / name).exists(), RUNS):
         sep=" | ",
     )
     if name in ("gdpo", "grpo", "backprop"):
-        after = {f"accuracy_after_{count}": 16**2 * count + 15**2 * (name != "backprop") for count in range(1, 5)}
+        after = {f"accuracy_after_{count}": 16**2 * count + 20**2 * (name != "backprop") for count in range(1, 5)}
         [means] = bdh.compare(seeds, metrics=list(after)).rows
         [line] = axes.plot(after.values(), [100 * means[each] for each in after], ".-", label=name)
         if name != "backprop":

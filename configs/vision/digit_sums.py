@@ -26,6 +26,6 @@ def get_config():
             "gdpo": {"enabled": True, "group_size": 2, "policy_weight": 0.1},
         },
         "augment": {"min_scale": 1.0, "max_aspect": 1.0, "flip_prob": 0.0},
-        "training": {"batch_size": 64, "max_iters": 6000, "eval_frequency": 1000},
+        "training": {"batch_size": 64, "max_iters": 5000, "eval_frequency": 1000},
         "optimizer": {"learning_rate": 3e-3},
     }
