@@ -173,6 +173,25 @@ def test_an_accelerator_cuts_the_work_otherwise_to_the_same_result(name):
     assert_close(results(make(name, chip=chip), variables_of(name)), general_results(name), 3e-4)
 
 
+@pytest.mark.parametrize(("name", "length"), [("delta", 260), ("learned", 131)])
+def test_an_accelerators_long_chunk_is_halved_to_the_same_result(name, length):
+    tokens, variables = np.random.default_rng(0).integers(11, size=(1, length)), variables_of(name)
+
+    def computed(**changes):
+        def loss(params):
+            logits, _ = make(name, n_layer=1, **changes).apply({**variables, "params": params}, tokens)
+            return jnp.square(logits).mean(), logits[0]
+
+        return jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
+
+    whole = {"block_size": length, "chip": Chip("some", "gpu", "float32", 10**10)}
+    gradients, logits = computed(**whole)
+    assert_close(logits, reference(make(name, n_layer=1).config, variables["params"], tokens[0])[0], 3e-4)
+    assert_close(gradients, computed(fused_kernels=False)[0], 3e-4)
+    for found, exact in zip(*map(jax.tree.leaves, (computed(**whole, dtype="bfloat16")[0], gradients)), strict=True):
+        assert np.linalg.norm(found - exact) < 0.2 * np.linalg.norm(exact)
+
+
 def test_the_span_of_memory_gives_slopes_at_any_head_count():
     def slopes(n_head, **options):
         return bdh.BDHConfig(n_head=n_head, rotary_embedding="alibi", memory_span=256, **options).slopes

@@ -48,7 +48,7 @@ def test_paths_are_drawn_as_often_as_their_log_probabilities_say():
     common = expected > 10
     assert common.sum() > 100 and expected[common].max() > 2 * expected[common].min()
     assert scipy.stats.chi2.sf(((counts - expected) ** 2 / expected)[common].sum(), common.sum()) > 0.001
-    assert entropy == pytest.approx(-log_prob.mean(), abs=0.02)
+    assert abs(entropy + log_prob.mean()) < 0.02
     assert_close(np.unique(paths[:, :2]), np.float32([1, 3, 5]) / 6)
     assert_close(np.unique(0.03 + 0.47 * paths[:, 2]), np.float32([0.05, 0.1]))
 

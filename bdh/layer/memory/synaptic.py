@@ -54,9 +54,6 @@ class SynapticMemory(BuiltinMemory):
         """a (H, B, C, T, d), and ρ after the chunks. No ρ stands for an empty one."""
         raise NotImplementedError
 
-    def normalized(self, queries: Float[Array, "H ... K"]) -> Float[Array, "H ... K"]:
-        return queries
-
     def __call__(self, x: Array, v: Array, state: State, context: Context) -> tuple[Float[Array, "H B T d"], State]:
         queries = self.scheme.keys(x, context.rotation, self.multiply.tuned)
         a, state = self._all_rows(queries, v, state, context.tokens, context.plan)
@@ -82,7 +79,7 @@ class SynapticMemory(BuiltinMemory):
         """In float16, keys are divided by about √N so that no score overflows."""
         (rows, length, _), flags = v.shape, (tokens.mask, tokens.reset)
         scale = 1.0 if self.multiply.has_range else 2.0 ** -round(math.log2(self.all_neurons) / 2)
-        queries, keys, following = self.normalized(queries) * scale, None, None
+        queries, keys, following = queries * scale, None, None
         rho, held = jax.tree.map(lambda leaf: _moved(leaf, 1, 0) * scale, (state.rho, state.key))
         if self.shifted:
             keys, following = shift.delayed(queries[-self.shifted :], held, *flags)

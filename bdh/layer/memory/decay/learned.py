@@ -3,8 +3,9 @@
     ρ_i ← γ_i ρ_i          with γ_i = exp(−4 · sigmoid(p_i)), after each token
 
 A factor that differs among neurons cannot multiply the scores, so it goes into queries and keys:
-γ^(t−s) = γ^(t−c) · γ^(c−s). One of the two grows with the distance from c, so each block of 32 queries takes its own
-middle for c, and rates stay below 4: e⁶⁴ fits in float32 and bfloat16 with room to spare.
+γ^(t−s) = γ^(t−c) · γ^(c−s). Between the halves of a chunk, c is their border and neither factor exceeds 1. Each half is
+split in turn, down to 32 tokens with c in their middle. There a factor grows, so rates stay below 4: e⁶⁴ fits in
+float32 and bfloat16 with room to spare.
 """
 
 import flax.linen as nn
@@ -38,26 +39,40 @@ class LearnedDecay(Decay):
         return 1.0, jnp.exp(-self.rates())[..., None]
 
     def chunk(self, queries: Array, keys: Array, v: Array, timeline: Timeline, multiply: Products) -> DecayedChunk:
-        rates, clock = by_head(self.rates()[:, None], queries.ndim), timeline.clock[..., None].astype(jnp.float32)
+        rates, clock = self.rates()[:, None], timeline.clock[..., None].astype(jnp.float32)
         clock -= clock[..., :1, :]
-        count, length, rows = timeline.real.sum(-1)[..., None, None], clock.shape[-2], []
+        count = timeline.real.sum(-1)[..., None, None]
 
         def left(tokens: Float[Array, "1 ... S 1"]) -> Float[Array, "H ... S K"]:
-            """Through a product, whose gradient is another. That of a broadcast is a sum, which is slow on a CPU."""
-            return jnp.exp(-multiply.exact()(tokens.astype(jnp.float32), rates))
+            """On a CPU through a product, whose gradient is another. That of a broadcast is a sum, and slow."""
+            tokens, own = tokens.astype(jnp.float32), by_head(rates, tokens.ndim)
+            return jnp.exp(-(multiply.exact()(tokens, own) if multiply.by_head else tokens * own))
 
-        for start in range(0, length, _BLOCK):
-            stop = min(start + _BLOCK, length)
-            middle = (clock[..., start, None, :] + clock[..., stop - 1, None, :]) / 2
-            own = queries[..., start:stop, :] * left(clock[..., start:stop, :] - middle)
-            earlier = keys[..., :stop, :] * left(middle - clock[..., :stop, :])
-            products = multiply(own, earlier, "abT")
-            rows.append(jnp.pad(products, [(0, 0)] * (products.ndim - 1) + [(0, length - stop)]))
+        def aged(rows: Array, tokens: Array) -> Array:
+            return rows * multiply.rounded(left(tokens))
+
+        def products(queries: Array, keys: Array, clock: Array) -> Float[Array, "H ... T T"]:
+            if (length := clock.shape[-2]) <= _BLOCK:
+                middle = (clock[..., :1, :] + clock[..., -1:, :]) / 2
+                return multiply(aged(queries, clock - middle), aged(keys, middle - clock), "abT")
+            queries, keys, clock = map(_halves, (queries, keys, clock))
+            first, second = jnp.unstack(products(queries, keys, clock), axis=-3)
+            middle = clock[..., 1, :1, :]
+            later = aged(queries[..., 1, :, :], clock[..., 1, :, :] - middle)
+            across = multiply(later, aged(keys[..., 0, :, :], middle - clock[..., 0, :, :]), "abT")
+            return jnp.block([[first, jnp.zeros_like(first)], [across, second]])[..., :length, :length]
+
         connected = factors(timeline, None)
         return DecayedChunk(
-            products=jnp.where(connected.pairs > 0, jnp.concatenate(rows, -2), 0),  # for s > t they may overflow
-            queries=queries * left(clock),
-            keys=keys * left(count - clock),
+            products=jnp.where(connected.pairs > 0, products(queries, keys, clock), 0),  # for s > t they may overflow
+            queries=aged(queries, clock),
+            keys=aged(keys, count - clock),
             factors=connected._replace(keep=multiply.scale_rows(left(count).mT, connected.keep * jnp.ones(self.width))),
             multiply=multiply,
         )
+
+
+def _halves(rows: Float[Array, "... T K"]) -> Float[Array, "... 2 half K"]:
+    """An odd last row is repeated."""
+    rows = jnp.concatenate([rows, rows[..., -1:, :]], -2) if rows.shape[-2] % 2 else rows
+    return rows.reshape(*rows.shape[:-2], 2, -1, rows.shape[-1])
