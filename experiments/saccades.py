@@ -1,4 +1,4 @@
-"""The runs of docs/saccades.md. It resumes if it is stopped, prints a table of the folder, and draws pixels.png there.
+"""The saccade runs of docs/results.md. It resumes if it is stopped, prints a table of the folder, and draws pixels.png there.
 
 python experiments/saccades.py runs/saccades                        # all of them
 python experiments/saccades.py runs/saccades sums gdpo --seeds 0 --mnist=mnist.npz

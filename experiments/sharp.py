@@ -1,4 +1,4 @@
-"""The block of the translation ablations in docs/memory.md: `--config.model.block=experiments/sharp.py:Sharp`."""
+"""The block of the translation ablations in docs/results.md: `--config.model.block=experiments/sharp.py:Sharp`."""
 
 from bdh.layer import parts
 from bdh.layer.block import Block, Vectors
