@@ -1,4 +1,4 @@
-"""The saccade runs of docs/results.md. It resumes if it is stopped, prints a table of the folder, and draws pixels.png there.
+"""The saccade runs of docs/results.md. It resumes, prints the folder's errors, and draws pixels.png there.
 
 python experiments/saccades.py runs/saccades                        # all of them
 python experiments/saccades.py runs/saccades sums gdpo --seeds 0 --mnist=mnist.npz
@@ -26,7 +26,7 @@ RUNS: dict[str, list[Any]] = {
     "cluttered-100": ["cluttered_mnist", LARGE],
     "gdpo": ["cluttered_mnist", STOPPING],
     "grpo": ["cluttered_mnist", STOPPING, {"mode.gdpo.decoupled": False}],
-    "backprop": ["cluttered_mnist", SHORT, {"mode": {**REGRESSED, "gdpo.enabled": False}}],
+    "backprop": ["cluttered_mnist", SHORT, {"mode": {**REGRESSED, "gdpo.enabled": False}, "vision.embed_dim": 128}],
     "scenes": ["photo_scenes"],
     "scenes-grid": ["photo_scenes", {"mode": {**FIXED, "num_glimpses": 4, "glimpse_size": 16}}],
     "scenes-downsample": ["photo_scenes", {"mode": {**FIXED, "num_glimpses": 1, "glimpse_size": 32}}],
