@@ -120,7 +120,9 @@ class Images:
         """A new picture of the same item, from a listing that can make them."""
         assert self._listing.redraw is not None
         picture, label = self._listing.redraw(self.item(index), seed)
-        return self._example(index, self._framing.apply(picture), self._aspects[index]) | {"label": np.int32(label)}  # type: ignore[dict-item]
+        return self._example(index, self._framing.apply(picture), self._aspects[index]) | {
+            "label": np.array(label, np.int32)
+        }
 
     def _example(self, index: int, pixels: Pixels, aspect: float) -> Example:
         notes = {"aspect": np.float32(aspect), "label": self.labels[index], "index": np.int32(index)}

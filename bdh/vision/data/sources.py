@@ -152,7 +152,7 @@ def _digits(config: ImagesConfig) -> Source:
         return Listing(
             range(count),
             labels + pair * labels[partners],
-            lambda index: drawn(index, (number, index), partners[index])[0],
+            lambda index: drawn(index, (number, index), int(partners[index]))[0],
             digest([config.type, path, split, config.side, config.clutter]),
             digest([stamp([path]), Path(digits.__file__).read_bytes().hex()]),
             redraw,

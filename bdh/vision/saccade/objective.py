@@ -101,7 +101,7 @@ class SaccadeObjective(SaccadeNetwork):
             error, gain = options.pixel_weight * final, options.pixel_weight * jnp.sum(gains * taken, 0)
             if not context.train:
                 metrics |= self._pixel_metrics(trajectory.seen, images)
-        looked, stop_log_prob, right = jnp.broadcast_to(taken, trajectory.log_prob.shape), 0.0, None
+        looked, stop_log_prob, right = jnp.broadcast_to(taken, trajectory.log_prob.shape), jnp.zeros(()), None
         if options.classify_weight:
             logits, labels = self.classifier(trajectory.seen.summary), batch["label"].repeat(group)
             seen = _cross_entropy(logits, labels)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from bdh.layer import kernels
 from bdh.vision import stem
@@ -48,7 +48,7 @@ class SearchingGaze(nn.Module):
         scores, sides = (each.reshape(len(sides), -1).repeat(rollouts // len(sides), 0) for each in (by_width, sides))
         strength, reach = jnp.exp(self.param("inhibition", nn.initializers.zeros, (2,)))
 
-        def fixate(scores: Array, given: ActionInputs) -> tuple[Array, tuple[Array, ...]]:
+        def fixate(scores: Array, given: ActionInputs) -> tuple[Array, PyTree]:
             log_probs = jax.nn.log_softmax(scores)
             index = _drawn(log_probs, jax.scipy.special.ndtr(given.noise[:, 0])) if explore else log_probs.argmax(-1)
             index = jnp.where(given.forced[0], _squared_distances(given.actions, options).argmin(-1), index)
