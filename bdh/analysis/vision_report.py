@@ -122,7 +122,7 @@ def _classes(model: VisionModel, pictures: Sequence[Image.Image], truths: Sequen
         figure = new_figure(12, 2.5 * -(-len(shown) // 6))
         for place, index in enumerate(shown):
             axes = figure.add_subplot(-(-len(shown) // 6), 6, place + 1, xticks=[], yticks=[])
-            axes.imshow(pictures[index])
+            axes.imshow(pictures[index].convert("RGB"))  # or grey would get a colour map
             title = f"{truths[index][:20]}, taken for\n{guesses[index][:16]} ({chances[index].max():.0%})"
             axes.set_title(title, size=9, parse_math=False)
         yield page.section(

@@ -57,7 +57,7 @@ def _summaries(model: VisionModel, places: Sequence[str]) -> Iterator[tuple[list
             reported = time.monotonic()
     if not done:
         raise Error(f"there is no readable image in {', '.join(places)}")
-    logger.info("Read %s images%s", f"{done:,}", f", and skipped {len(files) - done:,}" * (done < len(files)))
+    logger.info("Images read: %s%s", f"{done:,}", f", and skipped {len(files) - done:,}" * (done < len(files)))
 
 
 def write_embeddings(model: VisionModel, places: Sequence[str], output: PathLike) -> Path:
