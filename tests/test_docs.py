@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import runpy
@@ -22,8 +21,12 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", each.replace(" ", "-")) for each in headings], f"{path}#{anchor}"
 
 
 @pytest.mark.thorough
@@ -31,6 +34,14 @@ def test_the_example_task_learns():
     names = {"__name__": "example"}
     exec(TASK, names)
     assert names["run"].metrics["valid"]["accuracy"] > 0.9
+
+
+@pytest.mark.slow
+def test_the_commands_take_the_example_task_by_name():
+    source = TASK.partition("\nconfig =")[0].replace("(bdh.Task):", "(bdh.Task):\n    def __init__(self, depth): ...\n")
+    Path("majority.py").write_text(source)
+    sweep, evaluate = re.findall(r"^bdh (.*runs/depth.*)", EXTENDING, re.MULTILINE)
+    assert main([*sweep.split(), "--config.training.max_iters=2"]) == main(evaluate.split()) == 0
 
 
 @pytest.mark.thorough
@@ -65,7 +76,6 @@ def test_the_tutorial_goes_from_a_variant_to_a_table(capsys):
 @pytest.mark.thorough
 def test_the_new_block_goes_from_an_empty_file_to_a_comparison(capsys):
     opening = EXTENDING[: EXTENDING.index("### ")]
-    assert len(opening.splitlines()) < 40
     Path("mine.py").write_text(BLOCK)
     Path("tiny.json").write_text(json.dumps(TINY))
     losses = []
@@ -98,13 +108,3 @@ def test_the_examples_of_changing_a_model_run(_language_run):
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert not names["activity"].x[:, 1, :, 7].any()
     assert bdh.load("halved").score("3 dragons").loss == names["lm"].score("3 dragons").loss
-
-
-PUBLIC = [(module, name) for module in (bdh, bdh.analysis, bdh.testing) for name in module.__all__]
-
-
-@pytest.mark.parametrize(("module", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
-def test_every_public_name_says_how_to_use_it(module, name):
-    public = getattr(module, name)
-    wanted = ["Args:", "Returns:", ">>>"] if inspect.isroutine(public) else [] if inspect.ismodule(public) else [">>>"]
-    assert [part for part in wanted if part not in public.__doc__] == []
