@@ -46,6 +46,7 @@ CONFIGS = {
 NAMES = [*CONFIGS, "custom"]
 
 _EYES = {"type": "saccade", "num_glimpses": 2, "glimpse_size": 4, "inner_steps": 1, "classify_weight": 1}
+_SEARCH = {"gaze": "search", "overview_size": 4, "may_stop": True, "gdpo": {"enabled": True, "group_size": 2}}
 _ANSWERS = {"type": "files", "path": "answers.jsonl", "template": "{n} dragons:", "answer_field": "eggs"}
 _LATER = {
     "variant": [TINY, _SHORT, {"model": {"memory": "delta", "decay": "gated", "share_weights": False}}],
@@ -57,6 +58,7 @@ _LATER = {
     ],
     "synapses": [*_VISION, {"mode": {**_EYES, "memory": "synapses"}}],
     "features": [*_VISION, {"mode": {**_EYES, "memory": "features"}}],
+    "search": [*_VISION, {"mode": {**_EYES, **_SEARCH, "memory": "synapses", "pixel_weight": 0}}],
 }
 CONFIGS |= _LATER
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.thorough
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("variant", "float16", "answers")])
 def test_every_task_lowers_for_accelerators_with_bfloat16_products(name):
     write_inputs()
-    sources = [*CONFIGS[name], {"vision.n_head": 2} if name == "synapses" else {}]  # its products are batched by head
+    sources = [*CONFIGS[name], {"vision.n_head": 2} if name in ("synapses", "search") else {}]  # to batch by head
     kind = kind_named(compose(sources).kind)
     config = compose([*sources, {f"{kind.model_table}.dtype": "bfloat16", "runtime.mesh.data": 2}])
     config = config.for_chip(chips.CHIPS["v5e"])
