@@ -1,6 +1,7 @@
 import contextlib
 import http.server
 import json
+import string
 import threading
 from pathlib import Path
 
@@ -22,6 +23,11 @@ TINY = {
     "optimizer": {"learning_rate": 0.01, "lr_schedule": {"warmup_steps": 2}},
     "generation": {"prompt": "3 dragons", "max_tokens": 0},
     "runtime": {"mesh": {"data": 1, "neuron": 1}},
+}
+
+LANGUAGE = TINY | {  # for the docs' examples, which use a second round and any letter
+    "model": TINY["model"] | {"n_layer": 2},
+    "dataset": {"type": "text", "text": string.printable + TEXT},
 }
 
 TINY_VISION = {

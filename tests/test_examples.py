@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import string
 import subprocess
 import sys
 from pathlib import Path
@@ -14,15 +13,11 @@ import pytest
 
 import bdh
 from bdh.cli import main
-from tests.helpers import ROOT, TEXT, TINY, TINY_VISION
+from tests.helpers import LANGUAGE, ROOT, TINY_VISION
 
 pytestmark = pytest.mark.slow
 
 SHORT = {"training": {"max_iters": 2, "eval_frequency": 0}, "runtime.mesh": {"data": 1, "neuron": 1}}
-LANGUAGE = TINY | {
-    "model": TINY["model"] | {"n_layer": 2},
-    "dataset": {"type": "text", "text": string.printable + TEXT},
-}
 NOTEBOOKS = {  # options, and the pictures to expect
     "train_and_sample": (LANGUAGE, 1),
     "look_inside": (LANGUAGE, 3),

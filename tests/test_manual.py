@@ -4,7 +4,6 @@ import glob
 import json
 import re
 import shlex
-import string
 from pathlib import Path
 
 import jax
@@ -14,15 +13,10 @@ from PIL import Image
 
 import bdh
 from bdh.cli import main
-from tests.helpers import ROOT, TEXT, TINY, TINY_VISION, official
+from tests.helpers import LANGUAGE, ROOT, TEXT, TINY, TINY_VISION, official
 
 pytestmark = pytest.mark.slow
 
-LANGUAGE = {
-    **TINY,
-    "model": {**TINY["model"], "n_layer": 2},
-    "dataset": {"type": "text", "text": string.printable + TEXT},
-}
 SHORT = {"training": {"max_iters": 2, "batch_size": 2}, "runtime": TINY["runtime"]}
 SMALLER = {  # for the first word that a new run's command has
     "init_from=runs/encoder": SHORT,

@@ -16,8 +16,9 @@ def _chunk(config: LayerConfig, length: int) -> int:
     if config.block_size:
         return config.block_size
     if config.own_memory or config.memory == "delta" or config.decay == "learned":
-        # These do more for each pair of tokens.
-        return 64 if on_cpu or config.own_memory else 512 if config.neurons >= 4 * width else 256
+        if on_cpu or config.own_memory:  # these rules do more for each pair of tokens
+            return 64
+        return 512 if config.neurons >= 4 * width else 256
     # Scores within a chunk cost chunk·(N + d) a token and the state costs 2·N·d, so chunks about
     # as long as d balance the two while keeping the products large.
     balanced = max(128, width) if on_cpu else max(512, width)

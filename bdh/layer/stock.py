@@ -17,7 +17,7 @@ from bdh.layer.config import LayerConfig
 Allowed = dict[str, tuple[object, ...] | None]  # for each option, its values; None for any
 
 # Of the code in these files. After an edit that leaves what they compute as it is, the failing test gives the new one.
-DIGEST, FILES = "dd51c94163b8034e", ("block.py", "kernels.py", "products.py", "memory/hebbian.py")
+DIGEST, FILES = "edd0e4bb3223c317", ("block.py", "kernels.py", "products.py", "memory/hebbian.py")
 _PARTS = ("block", "memory", "decay", "activation", "share_weights", "shifted_heads")
 _METHODS = {name: method for name, method in vars(Block).items() if callable(method)}
 

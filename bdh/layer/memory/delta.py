@@ -76,7 +76,9 @@ class Delta(SynapticMemory):
     def _decayed(self, queries: Array, keys: Array, chunks: Chunks) -> DecayedChunk:
         """The lengths divide the chunk's factors, so that no array as wide as the neurons is made anew."""
         decayed = self.decay.chunk(queries, keys, chunks.v, chunks.timeline, self.multiply)
-        (pairs, read, write, keep), asking, storing = decayed.factors, *map(self.over_length, (queries, keys))
+        pairs, read, write, keep = decayed.factors
+        storing = self.over_length(keys)
+        asking = storing if queries is keys else self.over_length(queries)
         factors = Factors(pairs * asking * storing.mT, read * asking, write * storing, keep)
         return decayed._replace(factors=factors, learned=True)
 

@@ -39,9 +39,7 @@ class Hebbian(SynapticMemory):
         keys, v = jax.lax.stop_gradient((keys, v)) if self.detach else (keys, v)
         decayed = self.decay.chunk(queries, keys, v, timeline, self.multiply)
         a = self.multiply(decayed.scores(), v, narrow=self.multiply.has_range)
-        written = decayed.written(v).astype(
-            jnp.float32
-        )  # compiled away after the last chunk, if nobody wants the state
+        written = decayed.written(v)  # compiled away after the last chunk, if nobody wants the state
         if rho is None and written.shape[2] == 1:
             return a, written[:, :, 0]
 

@@ -120,9 +120,8 @@ class Images:
         """A new picture of the same item, from a listing that can make them."""
         assert self._listing.redraw is not None
         picture, label = self._listing.redraw(self.item(index), seed)
-        return self._example(index, self._framing.apply(picture), self._aspects[index]) | {
-            "label": np.array(label, np.int32)
-        }
+        example = self._example(index, self._framing.apply(picture), self._aspects[index])
+        return example | {"label": np.array(label, np.int32)}
 
     def _example(self, index: int, pixels: Pixels, aspect: float) -> Example:
         notes = {"aspect": np.float32(aspect), "label": self.labels[index], "index": np.int32(index)}

@@ -73,7 +73,8 @@ class DecayedChunk(NamedTuple):
 
     def written(self, values: Float[Array, "#H ... T d"]) -> Float[Array, "H ... K d"]:
         """What the chunk adds to ρ, of which `factors.keep` is left."""
-        return self.multiply(self.keys, self._scaled(self.factors.write, values), "aTb", narrow=self.multiply.has_range)
+        scaled = self._scaled(self.factors.write, values)
+        return self.multiply(self.keys, scaled, "aTb", narrow=self.multiply.has_range).astype(jnp.float32)
 
     def _scaled(self, factors: Float[Array, "... T 1"], rows: Array) -> Array:
         return self.multiply.scale_rows(factors, rows) if self.learned else factors.astype(rows.dtype) * rows
